@@ -1,0 +1,51 @@
+"""Per-layer activation histograms and gradient norms in TensorBoard.
+
+Importing hooklog imports neither torch nor Lightning: the names that need them load on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from hooklog.documents import Finding
+from hooklog.errors import ConfigError, HookLogError, HookLogWarning, RunError
+from hooklog.taps import tap
+from hooklog.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from hooklog.config import Config
+    from hooklog.plain import watch
+    from hooklog.view.run import Run, read
+    from hooklog.watcher import Watcher
+
+__all__ = [
+    "Config",
+    "ConfigError",
+    "Finding",
+    "HookLogError",
+    "HookLogWarning",
+    "Run",
+    "RunError",
+    "Watcher",
+    "__version__",
+    "read",
+    "tap",
+    "watch",
+]
+
+_HOMES = {
+    "Config": "hooklog.config",
+    "Run": "hooklog.view.run",
+    "Watcher": "hooklog.watcher",
+    "read": "hooklog.view.run",
+    "watch": "hooklog.plain",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hooklog' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

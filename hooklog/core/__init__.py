@@ -1,0 +1,1 @@
+"""The training thread's half: schedule, hooks, measuring and transfer. It knows no framework."""

@@ -1,0 +1,1 @@
+"""Rules that turn a step's numbers into findings. No torch."""

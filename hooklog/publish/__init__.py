@@ -1,0 +1,1 @@
+"""The background thread's half: pooling, histograms and event files."""
