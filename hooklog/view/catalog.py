@@ -1,0 +1,142 @@
+"""What a run holds and in which order, from its documents and tag names. Both readers share it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+from hooklog import documents, tags
+from hooklog.documents import Finding
+from hooklog.errors import RunError
+from hooklog.version import VERSION
+from hooklog.view.metrics import Metric, menu_order, parse_metric
+
+Fields = dict[str, Any]
+
+_GRADIENT_NORMS = (tags.GRAD_NORM, tags.GRAD_OUTPUT_NORM)
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    class_name: str | None = None
+    shape: list[int] | None = None
+    ranks: list[int] | None = None
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    layer: str
+    shape: list[int] | None = None
+
+
+class Catalog:
+    def __init__(self, run: str, texts: Iterable[str], tag_names: Iterable[str]) -> None:
+        """`texts` are those under `hooklog/`, each tag's from oldest to latest."""
+        found: dict[str, list[Fields]] = defaultdict(list)
+        for fields in filter(None, map(documents.decode, texts)):
+            found[str(fields["document"])].append(fields)
+        _check_format(run, found[tags.FORMAT])
+
+        groups: dict[str, set[str]] = defaultdict(set)
+        for tag in tag_names:
+            group, slash, name = tag.partition("/")
+            if slash:
+                groups[group].add(name)
+        metrics = sorted(filter(None, map(parse_metric, groups)), key=menu_order)
+
+        self.metrics = {metric.name: metric for metric in metrics}
+        self.recorded = {metric.name: groups[metric.name] for metric in metrics}
+        self.findings = _findings(found[tags.FINDING])
+        self.layers = {
+            entry["name"]: Layer(entry["name"], entry.get("class"), entry.get("shape"), entry.get("ranks"))
+            for entry in _entries(found[tags.LAYERS], "layers")
+        }
+        for name in self._names(of_parameters=False):
+            self.layers.setdefault(name, Layer(name))
+        parameters = {
+            entry["name"]: Parameter(entry["name"], str(entry.get("layer", "")), entry.get("shape"))
+            for entry in _entries(found[tags.LAYERS], "parameters")
+        }
+        for name in self._names(of_parameters=True):
+            parameters.setdefault(name, Parameter(name, name.rpartition(".")[0] or name))
+        self.parameters = _in_execution_order(parameters.values(), self.layers)
+
+    def scalar_metric(self, name: str) -> Metric:
+        """The metric that a heatmap was asked for."""
+        choices = [metric.name for metric in self.metrics.values() if metric.kind != "histogram"]
+        if name not in choices:
+            raise RunError(
+                f"This run has no metric {name!r} to draw. It has: {', '.join(choices) or 'none'}."
+            )
+        return self.metrics[name]
+
+    def rows(self, metric: Metric) -> list[str]:
+        """The layers or parameters that a heatmap of `metric` shows."""
+        shown = set(self.recorded[metric.name])
+        if metric.nonfinite_counts and metric.base != tags.DEAD_UNITS:
+            shown |= self.recorded.get(metric.nonfinite_counts, set())
+        if metric.base == tags.ACTIVATION_NONFINITE:
+            shown |= self.recorded.get(metric.sibling(tags.ACTIVATION_STD), set())
+        if metric.name in _GRADIENT_NORMS:
+            # Where no gradient arrives, the empty row is the evidence.
+            starved = {finding.layer for finding in self.findings if finding.kind == "no_gradient"}
+            shown |= starved | {name for name, entry in self.parameters.items() if entry.layer in starved}
+        return [name for name in (self.parameters if metric.of_parameters else self.layers) if name in shown]
+
+    def _names(self, of_parameters: bool) -> list[str]:
+        metrics = [metric for metric in self.metrics.values() if metric.of_parameters == of_parameters]
+        return sorted({name for metric in metrics for name in self.recorded[metric.name]})
+
+
+def suggest(name: str, choices: Iterable[str]) -> str:
+    near = get_close_matches(name, list(choices), n=3, cutoff=0.5)
+    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def _check_format(run: str, formats: list[Fields]) -> None:
+    if not formats:
+        raise RunError(f"{run} holds no hooklog run: hooklog has not finished writing anything there.")
+    for fields in formats:
+        if fields.get("version") not in range(documents.FORMAT_VERSION + 1):
+            raise RunError(
+                f"{run} was written by hooklog {fields.get('hooklog')} in format {fields.get('version')}, "
+                f"and hooklog {VERSION} reads up to format {documents.FORMAT_VERSION}. Upgrade hooklog."
+            )
+
+
+def _findings(found: list[Fields]) -> list[Finding]:
+    """Writers repeat their findings in each new file, so only the earliest of a kind in a layer counts."""
+    complete = [
+        Finding(fields["kind"], fields["layer"], fields["step"], fields["message"])
+        for fields in found
+        if isinstance(fields.get("step"), int)
+        and all(isinstance(fields.get(key), str) for key in ("kind", "layer", "message"))
+    ]
+    earliest: dict[tuple[str, str], Finding] = {}
+    for finding in sorted(complete, key=lambda finding: (finding.step, finding.kind, finding.layer)):
+        earliest.setdefault((finding.kind, finding.layer), finding)
+    return list(earliest.values())
+
+
+def _entries(found: list[Fields], key: str) -> Iterator[Fields]:
+    """Each model's latest list, then whatever only its writers before a resume had seen."""
+    seen = set()
+    for fields in sorted(found[::-1], key=lambda fields: str(fields.get("prefix", ""))):
+        listed = fields.get(key)
+        for entry in listed if isinstance(listed, list) else []:
+            if isinstance(entry, dict) and isinstance(entry.get("name"), str) and entry["name"] not in seen:
+                seen.add(entry["name"])
+                yield entry
+
+
+def _in_execution_order(parameters: Iterable[Parameter], layers: Iterable[str]) -> dict[str, Parameter]:
+    """A parameter whose module was never called stays behind the one that is listed before it."""
+    depths = {name: depth for depth, name in enumerate(layers)}
+    placed, depth = [], -1
+    for parameter in parameters:
+        depth = depths.get(parameter.layer, depth)
+        placed.append((depth, parameter))
+    return {parameter.name: parameter for _, parameter in sorted(placed, key=lambda pair: pair[0])}

@@ -1,0 +1,116 @@
+"""Finds the one run in a folder, on disk or behind a URL."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import IO
+
+from hooklog import tags
+from hooklog.errors import RunError
+
+# What sets a hooklog run apart from any other folder of event files, found without parsing them.
+_MARK = f'"document": "{tags.FORMAT}"'.encode()
+_CHUNK_BYTES = 1 << 20
+_MOST_LISTED = 20
+
+
+@dataclass(frozen=True)
+class EventFile:
+    folder: str
+    name: str
+    size: int
+    open: Callable[[], IO[bytes]]
+
+    @property
+    def path(self) -> str:
+        return f"{self.folder}/{self.name}"
+
+
+def find_run(location: str) -> list[EventFile]:
+    """The event files, oldest first, of the run that is `location` or is alone below it."""
+    if "://" in location:
+        root = location if location.endswith(("://", ":///")) else location.rstrip("/")
+        files = _files_at_url(root)
+    else:
+        root = os.path.normpath(os.path.expanduser(location))
+        files = _files_on_disk(root)
+    folders: dict[str, list[EventFile]] = defaultdict(list)
+    for file in sorted(files, key=_age):
+        folders[file.folder].append(file)
+
+    if any(map(_has_mark, folders.get(root, []))):
+        return folders[root]
+    runs = sorted(folder for folder in folders if folder != root and any(map(_has_mark, folders[folder])))
+    if len(runs) == 1:
+        return folders[runs[0]]
+    if runs:
+        listed = "".join(f"\n  {run}" for run in runs[:_MOST_LISTED])
+        more = f"\n  and {len(runs) - _MOST_LISTED} more" if len(runs) > _MOST_LISTED else ""
+        raise RunError(f"{root} holds {len(runs)} hooklog runs. Name one of them:{listed}{more}")
+    reason = "hooklog has written nothing to its event files" if folders else "it has no event files"
+    raise RunError(f"{root} holds no hooklog run: {reason}. Give the folder that hooklog.watch wrote to.")
+
+
+def _files_on_disk(root: str) -> Iterator[EventFile]:
+    if not os.path.isdir(root):
+        raise _not_a_folder(root, exists=os.path.exists(root))
+    seen = {os.path.realpath(root)}
+    for folder, children, names in os.walk(root, followlinks=True):
+        # A link such as `latest` is not a second run, and a link to a parent must not loop.
+        for child in sorted(children, key=lambda name: os.path.islink(os.path.join(folder, name))):
+            target = os.path.realpath(os.path.join(folder, child))
+            if target in seen:
+                children.remove(child)
+            seen.add(target)
+        for name in names:
+            path = os.path.join(folder, name)
+            if _is_event_file(name) and os.path.isfile(path):
+                yield EventFile(folder, name, os.path.getsize(path), partial(_open_on_disk, path))
+
+
+def _open_on_disk(path: str) -> IO[bytes]:
+    return open(path, "rb", buffering=_CHUNK_BYTES)
+
+
+def _files_at_url(url: str) -> Iterator[EventFile]:
+    try:
+        import fsspec
+
+        filesystem, root = fsspec.core.url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        raise RunError(f"Cannot open {url}: {error}") from error
+    # Remote listings are cached, and a live run has grown since the last one.
+    filesystem.invalidate_cache()
+    if not filesystem.isdir(root):
+        raise _not_a_folder(url, exists=filesystem.exists(root))
+    for path, details in filesystem.find(root, detail=True).items():
+        below, _, name = ("/" + path.removeprefix(root).lstrip("/")).rpartition("/")
+        if _is_event_file(name):
+            yield EventFile(url + below, name, details["size"], partial(filesystem.open, path, "rb"))
+
+
+def _not_a_folder(location: str, exists: bool) -> RunError:
+    problem = "is a file" if exists else "does not exist"
+    return RunError(f"{location} {problem}. Give the folder that hooklog.watch wrote to.")
+
+
+def _is_event_file(name: str) -> bool:
+    return "tfevents" in name
+
+
+def _age(file: EventFile) -> list[str]:
+    """Names begin with the time and end with a counter, in which 10 must follow 9."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", file.name)]
+
+
+def _has_mark(file: EventFile) -> bool:
+    with file.open() as stream:
+        tail = b""
+        while chunk := stream.read(_CHUNK_BYTES):
+            if _MARK in tail + chunk:
+                return True
+            tail = chunk[-len(_MARK) :]
+    return False

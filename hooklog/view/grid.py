@@ -1,0 +1,106 @@
+"""One metric as a table of layers by steps: the numbers behind both heatmaps."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hooklog import tags
+from hooklog.view.catalog import Catalog
+from hooklog.view.metrics import Metric
+
+Steps = NDArray[np.int64]
+Points = tuple[Steps, NDArray[np.float64]]
+ReadPoints = Callable[[list[str]], Mapping[str, Points]]
+
+# Bits of a cell's state; a missing cell has none. static/api.js has the same three.
+PRESENT = 1
+NONFINITE = 2
+BORROWED = 4  # TensorBoard dropped this point, and the cell shows a neighbour's
+
+_NO_POINTS: Points = (np.empty(0, np.int64), np.empty(0))
+
+
+@dataclass(frozen=True)
+class Grid:
+    names: list[str]
+    steps: Steps
+    values: NDArray[np.float64]
+    states: NDArray[np.uint8]
+
+
+def build_grid(catalog: Catalog, metric: Metric, read: ReadPoints, thinned_at: int | None = None) -> Grid:
+    """`read` gives the points of some tags. A series of `thinned_at` points is taken to have lost others."""
+    names = catalog.rows(metric)
+
+    def series(group: str | None) -> list[Points]:
+        if group is None or group not in catalog.recorded:
+            return [_NO_POINTS] * len(names)
+        wanted = [tags.tag(group, name) for name in names]
+        found = read(wanted)
+        return [found.get(tag, _NO_POINTS) for tag in wanted]
+
+    own = series(metric.name)
+    is_count = metric.base == tags.ACTIVATION_NONFINITE
+    counts = own if is_count else series(metric.nonfinite_counts)
+    # A count is written only when above zero, so it is zero wherever the layer was sampled without one.
+    zeros = series(metric.sibling(tags.ACTIVATION_STD) if is_count else None)
+
+    steps = _columns(own + zeros, counts, catalog, most=2 * thinned_at if thinned_at else None)
+    values = np.full((len(names), len(steps)), np.nan)
+    states = np.zeros(values.shape, np.uint8)
+    for row, (points, count, zero) in enumerate(zip(own, counts, zeros)):
+        cells, state = values[row], states[row]
+        # Where the counts themselves were thinned, the lack of one says nothing.
+        in_doubt = np.zeros(len(steps), bool)
+        if thinned_at and len(count[0]) >= thinned_at:
+            in_doubt = (steps >= count[0][0]) & (steps <= count[0][-1])
+        clean = _locate(steps, zero[0])[0]
+        clean = clean[~in_doubt[clean]]
+        cells[clean], state[clean] = 0, PRESENT
+        columns, kept = _locate(steps, points[0])
+        cells[columns] = points[1][kept]
+        state[columns] = np.where(np.isfinite(cells[columns]), PRESENT, PRESENT | NONFINITE)
+        if not is_count:
+            state[in_doubt] = PRESENT | NONFINITE | BORROWED
+            state[_locate(steps, count[0])[0]] = PRESENT | NONFINITE
+        if thinned_at and max(len(points[0]), len(zero[0])) >= thinned_at:
+            _fill_thinned(cells, state)
+    return Grid(names, steps, values, states)
+
+
+def _columns(series: list[Points], counts: list[Points], catalog: Catalog, most: int | None) -> Steps:
+    """Every step that has a point; if those are too many, the troubled ones and then the fullest."""
+    steps, fullness = np.unique(
+        np.concatenate([at for at, _ in [_NO_POINTS, *series, *counts]]), return_counts=True
+    )
+    if most is None or len(steps) <= most:
+        return steps
+    troubled = [np.array([finding.step for finding in catalog.findings] + [steps[0], steps[-1]], np.int64)]
+    troubled += [at[:1] for at, _ in counts] + [at[~np.isfinite(values)][:1] for at, values in series]
+    priority = np.where(np.isin(steps, np.concatenate(troubled)), np.inf, fullness)
+    # Ties are broken by a fixed shuffle, so that what is kept spreads over the whole run.
+    shuffle = np.random.default_rng(0).permutation(len(steps))
+    return np.sort(steps[np.lexsort((shuffle, -priority))[:most]])
+
+
+def _locate(columns: Steps, steps: Steps) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+    """The column of each step that has one, and which steps those are."""
+    positions = np.searchsorted(columns, steps).clip(max=len(columns) - 1)
+    kept = columns[positions] == steps
+    return positions[kept], kept
+
+
+def _fill_thinned(values: NDArray[np.float64], states: NDArray[np.uint8]) -> None:
+    """Each tag keeps its own random subset of steps, and the gaps between those are not missing data."""
+    present, gaps = np.flatnonzero(states), np.flatnonzero(states == 0)
+    if len(present) == 0:
+        return
+    gaps = gaps[(gaps > present[0]) & (gaps < present[-1])]
+    following = np.searchsorted(present, gaps)
+    before, after = present[following - 1], present[following]
+    # A lone NaN must not be smeared over the steps around it.
+    source = np.where(states[before] & NONFINITE, after, before)
+    values[gaps] = values[source]
+    states[gaps] = states[source] | BORROWED
