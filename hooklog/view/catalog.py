@@ -124,7 +124,8 @@ def _findings(found: list[Fields]) -> list[Finding]:
 def _entries(found: list[Fields], key: str) -> Iterator[Fields]:
     """Each model's latest list, then whatever only its writers before a resume had seen."""
     seen = set()
-    for fields in sorted(found[::-1], key=lambda fields: str(fields.get("prefix", ""))):
+    latest_first = found[::-1]
+    for fields in sorted(latest_first, key=lambda fields: str(fields.get("prefix", ""))):
         listed = fields.get(key)
         for entry in listed if isinstance(listed, list) else []:
             if isinstance(entry, dict) and isinstance(entry.get("name"), str) and entry["name"] not in seen:

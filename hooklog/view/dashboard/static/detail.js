@@ -1,0 +1,209 @@
+// The selected layer: what it is, its histograms and its curves.
+
+import { fetchCurves, fetchHistograms } from "./api.js";
+import { HALF_WIDTH, lineChart, stepAxis } from "./chart.js";
+import { html, replace, setOptions } from "./dom.js";
+import { histogramChart, historyAxis, historyChart } from "./histogram.js";
+import { formatShape, formatValue, nearest } from "./numbers.js";
+
+const MOST_PARAMETERS = 12;
+
+const uniqueBy = (items, key) => [...new Map(items.map((item) => [item[key], item])).values()];
+
+export class Detail {
+  constructor({ onStep, onError }) {
+    Object.assign(this, { onStep, onError, turn: 0 });
+    this.heading = html("div");
+    this.picker = html("select", {
+      "aria-label": "Histogram",
+      onchange: () => {
+        this.chosenTag = this.picker.value;
+        this.show(this.subject);
+      },
+    });
+    this.pickerRow = html("div", { class: "picker", hidden: true }, this.picker);
+    this.charts = html("div");
+    const attributes = { class: "detail", "aria-label": "Selected layer" };
+    this.element = html("section", attributes, this.heading, this.pickerRow, this.charts);
+  }
+
+  /** `subject` is {runs, metric, selection, colors}. */
+  async show(subject) {
+    const turn = ++this.turn;
+    const { runs, metric, selection } = subject;
+    const isNewLayer = selection?.layer !== this.subject?.selection?.layer;
+    this.subject = subject;
+    if (!selection) {
+      this.pickerRow.hidden = true;
+      replace(this.charts);
+      replace(
+        this.heading,
+        html("p", { class: "hint" }, "Click a cell to see that layer's histograms and curves."),
+      );
+      return;
+    }
+    const parameters = parametersOf(runs, selection);
+    const names = [...new Set([selection.layer, ...parameters.map(({ name }) => name)])];
+    replace(this.heading, describe(runs, selection, parameters));
+    const histogram = this.chooseHistogram(runs, names, metric, selection);
+    if (isNewLayer) {
+      // The old charts fade, and a held arrow key asks for no layer that it merely passes.
+      this.charts.classList.add("stale");
+      await new Promise((resolve) => setTimeout(resolve, 60));
+      if (turn !== this.turn) return;
+    }
+    try {
+      const has = (run) =>
+        run.histograms.some(
+          ({ name, names }) => name === histogram?.metric && names.includes(histogram.name),
+        );
+      const [curves, histograms] = await Promise.all([
+        Promise.all(runs.map((run) => fetchCurves(run, names))),
+        Promise.all(runs.map((run) => has(run) && fetchHistograms(run, histogram.tag))),
+      ]);
+      if (turn !== this.turn) return;
+      replace(this.charts, this.drawHistograms(histograms), this.drawCurves(curves, names));
+      this.charts.classList.remove("stale");
+    } catch (error) {
+      if (turn === this.turn) this.onError(error);
+    }
+  }
+
+  chooseHistogram(runs, names, metric, selection) {
+    const all = runs
+      .flatMap((run) => run.histograms)
+      .flatMap((kind) =>
+        names
+          .filter((name) => kind.names.includes(name))
+          .map((name) => ({ tag: `${kind.name}/${name}`, metric: kind.name, name, kind })),
+      );
+    const options = uniqueBy(all, "tag");
+    const chosen =
+      options.find(({ tag }) => tag === this.chosenTag) ??
+      options.find(({ name, kind }) => name === selection.name && kind.label === metric.label) ??
+      options[0];
+    const labels = options.map(({ tag, name, kind }) => [tag, titleOf(kind, name, selection.layer)]);
+    setOptions(this.picker, labels, chosen?.tag ?? "");
+    this.pickerRow.hidden = !chosen;
+    return chosen;
+  }
+
+  drawHistograms(byRun) {
+    const { runs, selection, colors } = this.subject;
+    const found = byRun.flatMap((series, index) =>
+      series ? { ...series, index, style: `run-${index}` } : [],
+    );
+    if (found.length === 0) return null;
+    const current = found.map(({ steps, buckets, style }) => {
+      const at = nearest(steps, selection.step);
+      return { step: steps[at], buckets: buckets[at], style };
+    });
+    const stepNote = ({ step, style }) =>
+      html(
+        "span",
+        { class: `run-name ${style}` },
+        `${step === selection.step ? "step" : "nearest: step"} ${step}`,
+      );
+    const axis = historyAxis(found.flatMap(({ buckets }) => buckets));
+    const history = (series) => {
+      const onPick = (step) => this.onStep(series.steps[nearest(series.steps, step)]);
+      const name =
+        runs.length > 1 && html("span", { class: `run-name ${series.style}` }, runs[series.index].name);
+      const chart = historyChart(series, { axis, stops: colors.sequential, marker: selection.step, onPick });
+      return figure("Over time", name, chart);
+    };
+    return [figure("Histogram", current.map(stepNote), histogramChart(current)), found.map(history)];
+  }
+
+  drawCurves(byRun, names) {
+    const { runs, metric: shown, selection } = this.subject;
+    const metrics = uniqueBy([shown, ...runs.flatMap((run) => run.metrics)], "name");
+    const draw = (metric, name) => {
+      const series = byRun.flatMap((curves, index) => {
+        const curve = curves.get(`${metric.name}/${name}`);
+        return curve ? { xs: curve.steps, ys: curve.values, style: `run-${index}` } : [];
+      });
+      if (series.length === 0) return [];
+      const readings = series.map(({ xs, ys, style }) => {
+        const at = nearest(xs, selection.step);
+        const value = formatValue(ys[at], metric);
+        if (xs[at] === selection.step) return html("span", { class: `reading ${style}` }, value);
+        return html(
+          "span",
+          { class: "note", title: "The nearest step with a value" },
+          `${value} at ${xs[at]}`,
+        );
+      });
+      const title = titleOf(metric, name, selection.layer);
+      const chart = lineChart({
+        ...stepAxis(
+          series.flatMap(({ xs }) => xs),
+          HALF_WIDTH,
+        ),
+        label: title,
+        series,
+        height: 76,
+        log: metric.kind === "magnitude",
+        yRange: metric.kind === "share" ? [0, 1] : null,
+        yFormat: (value) => formatValue(value, metric),
+        marker: selection.step,
+        onPick: (step) => this.onStep(series[0].xs[nearest(series[0].xs, step)]),
+      });
+      return figure(title, readings, chart);
+    };
+    const figures = metrics.flatMap((metric) => names.flatMap((name) => draw(metric, name)));
+    if (figures.length === 0) return html("p", { class: "hint" }, "No curve was recorded under this name.");
+    return html("div", { class: "curves" }, figures);
+  }
+}
+
+function parametersOf(runs, { name, layer }) {
+  const owned = runs.flatMap((run) => [...run.parameters.values()].filter((entry) => entry.layer === layer));
+  return uniqueBy(owned, "name").filter((entry, index) => index < MOST_PARAMETERS || entry.name === name);
+}
+
+const ownName = (name, layer) => (name.startsWith(`${layer}.`) ? name.slice(layer.length + 1) : name);
+
+function titleOf(metric, name, layer) {
+  if (!metric.of_parameters) return metric.title;
+  return `${ownName(name, layer)}: ${metric.title.toLowerCase().replace("parameter ", "")}`;
+}
+
+function figure(title, notes, chart) {
+  return html(
+    "figure",
+    {},
+    html("figcaption", {}, html("span", { class: "title", title }, title), notes),
+    chart,
+  );
+}
+
+function describe(runs, selection, parameters) {
+  const ordered = [runs[selection.panel] ?? runs[0], ...runs];
+  const layer = ordered.map((run) => run.layers.get(selection.layer)).find(Boolean);
+  const facts = [
+    ["class", layer?.class_name],
+    ["output", formatShape(layer?.shape)],
+    ["only ranks", layer?.ranks?.join(", ")],
+    ...parameters.map(({ name, shape }) => [ownName(name, selection.layer), formatShape(shape)]),
+  ].filter(([, value]) => value);
+  const findings = runs.flatMap((run) =>
+    run.findings
+      .filter((finding) => finding.layer === selection.layer)
+      .map(({ message }) => html("p", { class: "verdict" }, runs.length > 1 && `${run.name}: `, message)),
+  );
+  return [
+    html(
+      "h2",
+      {},
+      html("code", {}, selection.layer),
+      html("span", { class: "note" }, `step ${selection.step}`),
+    ),
+    html(
+      "dl",
+      {},
+      facts.map(([term, value]) => html("div", {}, html("dt", {}, term), html("dd", {}, value))),
+    ),
+    findings,
+  ];
+}

@@ -1,0 +1,39 @@
+// Builds elements. Strings only ever become text nodes, so a name can never turn into markup.
+
+function fill(element, attributes, children) {
+  for (const [key, value] of Object.entries(attributes)) {
+    if (key.startsWith("on")) element.addEventListener(key.slice(2), value);
+    else if (key === "style") Object.assign(element.style, value);
+    else if (value === true) element.setAttribute(key, "");
+    else if (value !== false && value != null) element.setAttribute(key, value);
+  }
+  return replace(element, children);
+}
+
+export function html(tag, attributes = {}, ...children) {
+  return fill(document.createElement(tag), attributes, children);
+}
+
+export function svg(tag, attributes = {}, ...children) {
+  return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+}
+
+/** Replaces an element's children, leaving out those that a condition turned into false or null. */
+export function replace(element, ...children) {
+  element.replaceChildren(...children.flat(Infinity).filter((child) => child !== false && child != null));
+  return element;
+}
+
+/** Sets a select's [value, label] options. Unchanged ones stay, or a refresh would close an open menu. */
+export function setOptions(select, options, value) {
+  const current = [...select.options].map((option) => [option.value, option.textContent]);
+  if (JSON.stringify(current) !== JSON.stringify(options)) {
+    replace(
+      select,
+      options.map(([key, label]) => html("option", { value: key }, label)),
+    );
+  }
+  if (select.value !== value) select.value = value;
+}
+
+export const px = (length) => `${length}px`;

@@ -1,0 +1,74 @@
+// The left side of the heatmap: a bracket for each block, and as many names as there is room for.
+
+import { html, px } from "./dom.js";
+import { plural } from "./numbers.js";
+
+const INDENT = 11;
+const LINE = 13;
+
+const indent = (blocks) => INDENT * blocks.reduce((most, { level }) => Math.max(most, level + 1), 0) + 4;
+const noteOf = (row, classOf) => (row.block ? plural(row.names.length, "row") : (classOf(row.label) ?? ""));
+
+export function gutterWidth({ rows, blocks, classOf }, most) {
+  const widths = rows.map((row) => 6.7 * row.label.length + 5.6 * Math.min(16, noteOf(row, classOf).length));
+  return Math.min(most, indent(blocks) + 26 + widths.reduce((a, b) => Math.max(a, b), 40));
+}
+
+export function drawGutter(view, { rowHeight, top, height }, selectedRow, { onFold, onPickRow }) {
+  const isVisible = (first, end) => end * rowHeight > top && first * rowHeight < top + height;
+  const brackets = view.blocks
+    .filter(({ first, end, folded }) => isVisible(first, end) && (folded || (end - first) * rowHeight >= 10))
+    .map((block) => {
+      const action = `${block.folded ? "Unfold" : "Fold"} ${block.path}`;
+      return html("button", {
+        class: block.folded ? "bracket folded" : "bracket",
+        tabindex: -1,
+        title: action,
+        "aria-label": action,
+        style: {
+          left: px(block.level * INDENT),
+          top: px(block.first * rowHeight - top),
+          height: px((block.end - block.first) * rowHeight),
+        },
+        onclick: () => onFold([block], !block.folded),
+      });
+    });
+
+  const flagged = new Set(view.panels.flatMap(({ marks }) => marks.map(({ row }) => row)));
+  const stride = Math.ceil(LINE / rowHeight);
+  const favored = selectedRow < 0 ? [...flagged] : [selectedRow, ...flagged];
+  const regular = view.rows.map((_, index) => index).filter((index) => index % stride === 0);
+  const labelled = [];
+  for (const index of [...favored, ...regular].filter((index) => isVisible(index, index + 1))) {
+    if (labelled.every((other) => Math.abs(other - index) >= stride)) labelled.push(index);
+  }
+
+  const left = px(indent(view.blocks));
+  const lineHeight = Math.max(LINE, rowHeight);
+  const labels = labelled
+    .sort((a, b) => a - b)
+    .map((index) => {
+      const row = view.rows[index];
+      const center = (index + 0.5) * rowHeight - top;
+      // Where rows are thinner than text, the outermost labels would be cut in half.
+      const y =
+        stride > 1 ? Math.max(0, Math.min(height - LINE, center - LINE / 2)) : center - lineHeight / 2;
+      const marks = [
+        index === selectedRow && "selected",
+        flagged.has(index) && "flagged",
+        row.block && "folded",
+      ];
+      return html(
+        "div",
+        {
+          class: ["label", ...marks.filter(Boolean)].join(" "),
+          title: row.label,
+          style: { left, top: px(y), height: px(lineHeight) },
+          onclick: () => (row.block ? onFold([row.block], false) : onPickRow(index)),
+        },
+        html("span", { class: "name" }, html("bdi", {}, row.label)),
+        html("span", { class: "note" }, noteOf(row, view.classOf)),
+      );
+    });
+  return [brackets, labels];
+}

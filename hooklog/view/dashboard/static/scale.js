@@ -1,0 +1,104 @@
+// From values to colours. figure.py follows the same rules.
+
+import { NONFINITE } from "./api.js";
+import { extent, formatNumber, formatValue, linearTicks, logTicks } from "./numbers.js";
+
+export const defaultScale = (metric) => (metric.kind === "share" ? "linear" : "log");
+
+/** What each cell shows: NaN where there is nothing to colour, or the row is filtered out. */
+export function shownValues(grid, names, metric, relative) {
+  const width = grid.steps.length;
+  const shown = new Float64Array(grid.values.length).fill(NaN);
+  const isRatio = metric.kind === "magnitude";
+  for (const name of names) {
+    if (!grid.rowOf.has(name)) continue;
+    const first = grid.rowOf.get(name) * width;
+    let start = null;
+    for (let cell = first; cell < first + width; cell++) {
+      const value = grid.values[cell];
+      if (!grid.states[cell] || grid.states[cell] & NONFINITE) continue;
+      if (!relative || (isRatio && value === 0)) {
+        shown[cell] = value;
+      } else {
+        start ??= value;
+        shown[cell] = isRatio ? value / start : value - start;
+      }
+    }
+  }
+  return shown;
+}
+
+/** One scale for all `tables`. Its `position` runs from 0 to 1, and is below 0 for a zero on a log scale. */
+export function makeScale(tables, metric, isLog, relative) {
+  const span = (keep) => extent(tables.flatMap((table) => extent(table, keep) ?? []));
+  const sample = sampleOf(tables);
+  const scale = {
+    ...chooseScale(span, sample, metric, isLog, relative),
+    format(value) {
+      if (!relative) return formatValue(value, metric);
+      if (metric.kind === "magnitude") return `×${formatNumber(value)}`;
+      return (value > 0 ? "+" : "") + formatValue(value, metric);
+    },
+  };
+  return { ...scale, typical: sample.length ? scale.position(median(sample)) : 0.5 };
+}
+
+function chooseScale(span, sample, metric, isLog, relative) {
+  if (relative && metric.kind === "magnitude") {
+    const [low, high] = span((value) => value > 0) ?? [1, 1];
+    // At least a factor of two, so that noise in a steady run stays pale.
+    const reach = Math.max(2, high, isLog ? 1 / low : 0);
+    if (isLog) return { ...logScale(1 / reach, reach), ticks: [1 / reach, 1, reach], diverging: true };
+    const position = (value) => (value < 1 ? value / 2 : 0.5 + (value - 1) / (reach - 1) / 2);
+    return { position, ticks: [0, 1, reach], diverging: true };
+  }
+  if (relative || metric.kind === "signed") {
+    const reach = Math.max(metric.kind === "share" ? 0.1 : 0, ...(span() ?? []).map(Math.abs)) || 1;
+    const knee = Math.min(median(sample.filter(Boolean).map(Math.abs)) ?? reach, reach / 10);
+    // asinh is a logarithm that passes smoothly through zero.
+    const bend = isLog ? (value) => Math.asinh(value / knee) : (value) => value;
+    const end = bend(reach);
+    const half = isLog ? knee * Math.sinh(end / 2) : reach / 2;
+    const ticks = [-reach, -half, 0, half, reach];
+    return { position: (value) => 0.5 + bend(value) / end / 2, ticks, diverging: true };
+  }
+  const [low, high] = span((value) => value > 0) ?? [1, 1];
+  if (isLog) return low === high ? logScale(low / 2, high * 2) : logScale(low, high);
+  const top = metric.kind === "share" ? 1 : high;
+  return { position: (value) => Math.max(0, value / top), ticks: [...linearTicks(0, top, 5), top] };
+}
+
+function logScale(low, high) {
+  const [from, to] = [Math.log(low), Math.log(high)];
+  const position = (value) => (value > 0 ? Math.max(0, (Math.log(value) - from) / (to - from)) : -1);
+  return { position, ticks: [low, ...logTicks(low, high, 5), high] };
+}
+
+function sampleOf(tables) {
+  return tables.flatMap((table) => {
+    // The golden ratio's multiples spread evenly, where a fixed stride could stay in one column.
+    const spread = (_, index) => table[Math.floor(((index * 0.6180339887) % 1) * table.length)];
+    const drawn = table.length > 5000 ? Array.from({ length: 5000 }, spread) : [...table];
+    return drawn.filter(Number.isFinite);
+  });
+}
+
+function median(values) {
+  return Float64Array.from(values).sort()[values.length >> 1];
+}
+
+const channels = (hex) => [1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16));
+const pack = (rgb) => new Uint32Array(Uint8ClampedArray.of(...rgb, 255).buffer)[0];
+
+/** A colour as one pixel of an ImageData. */
+export const pixel = (hex) => pack(channels(hex));
+
+/** 256 pixels that pass through evenly spaced stops. */
+export function ramp(stops) {
+  return Uint32Array.from({ length: 256 }, (_, index) => {
+    const place = (index / 255) * (stops.length - 1);
+    const before = Math.min(Math.floor(place), stops.length - 2);
+    const [from, to] = [channels(stops[before]), channels(stops[before + 1])];
+    return pack(from.map((value, channel) => value + (to[channel] - value) * (place - before)));
+  });
+}

@@ -1,0 +1,85 @@
+// The controls. They are built once, so that a refresh never takes the focus or half-typed text.
+
+import { html, setOptions } from "./dom.js";
+import { innermostOpen } from "./rows.js";
+
+export class Toolbar {
+  /** `onChoose` gets the choices that changed; `onFold` gets blocks, and whether to fold them. */
+  constructor({ onChoose, onFold }) {
+    const select = (key) => html("select", { id: key, onchange: () => onChoose({ [key]: this[key].value }) });
+    const field = (label, control) =>
+      html("div", { class: "field" }, html("label", { for: control.id }, label), control);
+    const toggle = (key, label, title, checked = false) => {
+      const onchange = ({ target }) => onChoose({ [key]: target.checked });
+      return html(
+        "label",
+        { class: "toggle", title },
+        html("input", { type: "checkbox", checked, onchange }),
+        label,
+      );
+    };
+    [this.run, this.other, this.metric, this.scale] = ["run", "other", "metric", "scale"].map(select);
+    this.filter = html("input", {
+      id: "filter",
+      type: "search",
+      placeholder: "name or class",
+      spellcheck: "false",
+      oninput: () => onChoose({ filter: this.filter.value }),
+    });
+    this.blocks = [];
+    const fold = () => onFold(innermostOpen(this.blocks), true);
+    const unfold = () =>
+      onFold(
+        this.blocks.filter(({ folded }) => folded),
+        false,
+      );
+    this.fold = html("button", { title: "Fold the innermost blocks", onclick: fold }, "Fold");
+    this.unfold = html("button", { title: "Unfold one level", onclick: unfold }, "Unfold");
+    this.element = html(
+      "header",
+      { class: "toolbar" },
+      field("Run", this.run),
+      field("Compare with", this.other),
+      field("Metric", this.metric),
+      field("Scale", this.scale),
+      field("Filter", this.filter),
+      html("div", { class: "pair" }, this.fold, this.unfold),
+      toggle("relative", "Relative to start", "Show each row against its own first value"),
+      toggle("tall", "Tall rows", "Give every row a label, and scroll"),
+      toggle("live", "Live", "Follow training as it goes on", true),
+    );
+  }
+
+  showRuns(names, { run, other }) {
+    const options = names.map((name) => [name, name]);
+    setOptions(this.run, options, run);
+    setOptions(this.other, [["", "none"], ...options.filter(([name]) => name !== run)], other);
+  }
+
+  showView(metrics, view, filter) {
+    setOptions(
+      this.metric,
+      metrics.map(({ name, title }) => [name, title]),
+      view.metric.name,
+    );
+    setOptions(
+      this.scale,
+      [
+        ["log", "log"],
+        ["linear", "linear"],
+      ],
+      view.isLog ? "log" : "linear",
+    );
+    if (this.filter.value !== filter) this.filter.value = filter;
+    this.blocks = view.blocks;
+    // Not `disabled`, which would drop the focus of someone who has just pressed the button.
+    this.fold.setAttribute(
+      "aria-disabled",
+      view.blocks.every(({ folded }) => folded),
+    );
+    this.unfold.setAttribute(
+      "aria-disabled",
+      view.blocks.every(({ folded }) => !folded),
+    );
+  }
+}
