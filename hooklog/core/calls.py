@@ -1,0 +1,61 @@
+"""What the hooks tell a sample: a `Call` from eager code, an `Event` from inside a compiled graph."""
+
+from enum import Enum
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from hooklog.core.outputs import inputs_of, named_tensors
+from hooklog.core.passes import Verdict
+from hooklog.figures.readings import Placement
+from hooklog.figures.records import Layer
+
+
+class Kind(Enum):
+    """Each value names the `Meter` method that measures it."""
+
+    OUTPUT = "output"
+    INPUT = "input"
+    MODEL_INPUT = "model_input"
+    OUTPUT_GRADIENT = "output_gradient"
+    INPUT_GRADIENT = "input_gradient"
+
+    __hash__ = object.__hash__
+
+
+class Call(NamedTuple):
+    caller: object
+    """The same object on the way in and on the way out."""
+    layer: Layer
+    recorded: bool
+    training: bool
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Any = None
+
+    def inputs(self) -> list[Tensor]:
+        return inputs_of(self.args, self.kwargs)
+
+    def outputs(self) -> list[Tensor]:
+        return [tensor for _, tensor in named_tensors(self.output)[0]]
+
+
+class Event(NamedTuple):
+    kind: Kind
+    layer: Layer
+    recorded: bool
+    suffix: str
+    tensor: Tensor | None
+    placement: Placement | None
+    verdict: Verdict
+    """Of the outermost call within the graph."""
+    begins_pass: bool
+
+
+class Listener(Protocol):
+    @property
+    def is_running(self) -> bool: ...
+    def has_seen(self, name: str) -> bool: ...
+    def enter(self, call: Call) -> None: ...
+    def leave(self, call: Call, outputs: list[tuple[str, Tensor]]) -> None: ...
+    def compiled(self, event: Event) -> None: ...

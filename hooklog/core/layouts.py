@@ -1,0 +1,110 @@
+"""Turn a tensor of any dtype and layout into plain real chunks of bounded size."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from hooklog.core import internals
+
+# On a CPU a chunk stays in cache between passes. On a device larger ones save launches.
+_HOST_CHUNK = 2**20
+_DEVICE_CHUNK_BYTES = 2**24
+
+_WIDE = (torch.float64, torch.int32, torch.int64, torch.uint32, torch.uint64)
+PLAIN_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def has_values(tensor: Tensor) -> bool:
+    if tensor.dtype is torch.bool or tensor.is_meta:
+        return False
+    return type(tensor) is Tensor or not (internals.is_fake(tensor) or torch.nn.parameter.is_lazy(tensor))
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    """Ragged dimensions are -1."""
+    if tensor.is_nested:
+        return (tensor.size(0), *[-1] * (tensor.dim() - 1))
+    return tuple(tensor.shape)
+
+
+def dense_parts(tensor: Tensor) -> tuple[list[Tensor], int]:
+    """Strided tensors that hold its values, and how many more zeros it stands for."""
+    if tensor.is_nested:
+        packed = tensor.layout is torch.jagged and tensor.is_contiguous()
+        return ([tensor.values()] if packed else list(tensor.unbind())), 0
+    if tensor.layout is torch.strided:
+        by_channel = tensor.is_quantized and tensor.qscheme() != torch.per_tensor_affine
+        return [tensor.dequantize() if by_channel else tensor], 0
+    if tensor.is_mkldnn:
+        return [tensor.to_dense()], 0
+    values = _summed_entries(tensor) if tensor.is_sparse else tensor.values()
+    return [values], tensor.numel() - values.numel()
+
+
+def _summed_entries(sparse: Tensor) -> Tensor:
+    """Its values, with those at a repeated index added up."""
+    indices, values = internals.raw_entries(sparse)
+    if sparse.is_coalesced() or not values.numel():
+        return values
+    if sparse.is_cpu:
+        return sparse.coalesce().values()
+    # `coalesce` would wait to learn how many entries remain. Here the spare rows stay, as zeros.
+    sizes = sparse.shape[: len(indices)]
+    keys = sum((row * math.prod(sizes[axis + 1 :]) for axis, row in enumerate(indices)), indices[0] * 0)
+    keys, order = keys.sort()
+    first_of_its_key = torch.searchsorted(keys, keys)
+    return torch.zeros_like(values).index_add_(0, first_of_its_key, values.index_select(0, order))
+
+
+def chunks(dense: Tensor) -> Iterator[Tensor]:
+    """Views that cover the tensor once, so that no scratch copy grows with it."""
+    size = dense.numel()
+    limit = _HOST_CHUNK if dense.is_cpu else _DEVICE_CHUNK_BYTES // max(4, 2 * dense.element_size())
+    if dense.is_complex():
+        limit //= 4
+    if size <= limit:
+        if size:
+            yield dense
+        return
+    dense = _in_memory_order(dense)
+    if dense.is_contiguous():
+        yield from dense.view(-1).split(limit)
+    elif (row := size // len(dense)) <= limit:
+        yield from dense.split(limit // row)
+    else:
+        for index in range(len(dense)):
+            yield from chunks(dense[index])
+
+
+def real(chunk: Tensor) -> Tensor:
+    """The values that it stands for, as float32 or float64. It may be the chunk itself."""
+    if chunk.dtype is torch.float32:
+        return chunk.resolve_neg()
+    if chunk.is_quantized:
+        return chunk.dequantize()
+    if chunk.is_complex():
+        return chunk.to(torch.complex128).abs()
+    return chunk.to(torch.float64 if chunk.dtype in _WIDE and has_float64(chunk) else torch.float32).resolve_neg()
+
+
+def flat(chunk: Tensor) -> Tensor:
+    """`real`, in one dimension and in any order."""
+    return real(_in_memory_order(chunk)).reshape(-1)
+
+
+def has_float64(tensor: Tensor) -> bool:
+    return not tensor.is_mps
+
+
+def _in_memory_order(dense: Tensor) -> Tensor:
+    """Channels-last and transposed tensors are contiguous in this order, and flatten with no copy."""
+    if dense.is_contiguous():
+        return dense
+    strides = dense.stride()
+    return dense.permute(sorted(range(dense.dim()), key=lambda axis: -strides[axis]))

@@ -1,0 +1,125 @@
+"""What is measured of each tensor that a hook sees: all that `record` asks for, or one norm for the flight recorder."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from hooklog.config import Config
+from hooklog.core import layouts
+from hooklog.core.measure import Measure
+from hooklog.figures.readings import Channel, Later, Ledger, Placement, Units, Values
+from hooklog.figures.records import Layer, Role
+
+# GELU and SiLU never reach zero. A unit that stays between this and zero passes nothing of use.
+_SMOOTH_FLOOR = -0.01
+
+
+class Meter(Protocol):
+    """Each method gets a detached, local tensor that holds values."""
+
+    wants_gradients: bool
+    wants_inputs: bool
+
+    def output(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None, layer: Layer) -> None: ...
+    def input(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None: ...
+    def model_input(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None: ...
+    def output_gradient(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None: ...
+    def input_gradient(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None: ...
+
+
+class FullMeter:
+    def __init__(self, measure: Measure, config: Config) -> None:
+        self._measure = measure
+        self._activations = "activations" in config.record
+        self._norms = "gradients" in config.record
+        self._histograms = "gradient_histograms" in config.record
+        self._diagnoses = config.thresholds is not None
+        self.wants_gradients = self._norms or self._histograms
+        self.wants_inputs = "inputs" in config.record
+        self._axis_by_shape: dict[tuple[int, ...], int] = {}
+        self._may_be_dead: dict[str, tuple[int, int]] = {}
+        """The rank and unit axis of each affine output whose gradient must settle the matter."""
+
+    def output(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None, layer: Layer) -> None:
+        if not self._activations:
+            return
+        readings = self._measure.values(tensor)
+        ledger.add(Channel.OUTPUT, name, readings, place)
+        if place is not None and place.shards > 1:
+            return
+        axis = self._unit_axis(layer, tensor)
+        if axis is None:
+            return
+        floor = _SMOOTH_FLOOR if layer.role is Role.SMOOTH_RECTIFIER else None
+        first = readings[0]
+        if isinstance(first, Values) and first.figures is None and first.size == tensor.numel():
+            units = Units(first.draw, axis, None if floor is None else first.draw, floor or 0.0)
+            surely_on = False
+        else:
+            units = self._measure.units(tensor, axis, floor)
+            surely_on = not isinstance(units.high, Later) and units.high.min() > 0
+        ledger.add(Channel.OUTPUT_UNITS, name, [units], place)
+        if layer.role is Role.AFFINE and not surely_on:
+            self._may_be_dead[name] = (tensor.dim(), axis)
+
+    def _unit_axis(self, layer: Layer, tensor: Tensor) -> int | None:
+        """The axis of features or channels, where dead units have a meaning."""
+        if layer.role not in _HAVE_UNITS or tensor.dtype not in layouts.PLAIN_FLOATS or not layouts.is_dense(tensor):
+            return None
+        shape = tensor.shape
+        if len(shape) < 2 or len(shape) < -(layer.unit_axis or 0):
+            return None
+        if layer.unit_axis is not None:
+            if len(shape) > 2 and len(self._axis_by_shape) < 1000:
+                self._axis_by_shape[shape] = layer.unit_axis
+            return layer.unit_axis
+        # An activation function has the units of the layer that fed it. Three dimensions alone are ambiguous.
+        return self._axis_by_shape.get(shape, None if len(shape) == 3 else 1)
+
+    def input(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None:
+        ledger.add(Channel.INPUT, name, self._measure.values(tensor), place)
+
+    def model_input(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None:
+        if self._diagnoses:
+            ledger.add(Channel.MODEL_INPUT, name, self._measure.values(tensor), place)
+
+    def output_gradient(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None:
+        measure = self._measure
+        whole = measure.copy(tensor) if measure.is_small(tensor) else None
+        if self._norms:
+            ledger.add(Channel.OUTPUT_GRAD_NORM, name, measure.norm(tensor) if whole is None else [whole], place)
+        if self._histograms:
+            readings = measure.values(tensor) if whole is None else [Values(tensor.numel(), whole)]
+            ledger.add(Channel.OUTPUT_GRAD, name, readings, place)
+        rank, axis = self._may_be_dead.get(name, (None, 0))
+        if rank == tensor.dim() and layouts.is_dense(tensor):
+            units = measure.units(tensor, axis, floor=0.0) if whole is None else Units(whole, axis, whole)
+            ledger.add(Channel.GRAD_UNITS, name, [units], place)
+
+    def input_gradient(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None:
+        ledger.add(Channel.INPUT_GRAD_NORM, name, self._measure.norm(tensor), place)
+
+
+_HAVE_UNITS = (Role.AFFINE, Role.RECTIFIER, Role.SMOOTH_RECTIFIER)
+
+
+class FlightMeter:
+    wants_gradients = True
+    wants_inputs = False
+
+    def __init__(self, measure: Measure) -> None:
+        self._norm = measure.norm
+
+    def output(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None, layer: Layer) -> None:
+        ledger.add(Channel.OUTPUT_NORM, name, self._norm(tensor), place)
+
+    def model_input(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None:
+        ledger.add(Channel.MODEL_INPUT_NORM, name, self._norm(tensor), place)
+
+    def output_gradient(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None:
+        ledger.add(Channel.OUTPUT_GRAD_NORM, name, self._norm(tensor), place)
+
+    def input(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None:
+        """Inputs are not part of the flight record."""
+
+    input_gradient = input

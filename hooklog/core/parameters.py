@@ -1,0 +1,198 @@
+"""The parameters' figures of one sample.
+
+A parameter's own hook sees a partial, rank-local gradient, and by the optimizer's step it may be clipped. So
+gradients are read when each backward ends, and the last reading counts once the parameter's optimizer steps.
+"""
+
+import math
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hooklog.core import internals, layouts, topology
+from hooklog.core.backward import Backward, Backwards
+from hooklog.core.tools import Tools
+from hooklog.figures.readings import Channel, Ledger
+from hooklog.figures.records import Parameter
+from hooklog.problems import listed
+
+
+class ParameterLog:
+    def __init__(self, tools: Tools, ledger: Ledger, updated_by_hand: bool) -> None:
+        """`ledger` takes weights and updates. Gradients go to whichever ledger has their loss scale."""
+        self._tools, self._ledger, self._updated_by_hand = tools, ledger, updated_by_hand
+        self._slots = tools.selection.parameters
+        record = tools.config.record
+        self._gradient_norms, self._gradient_values = "gradients" in record, "gradient_histograms" in record
+        self._weights, self._updates = "weights" in record, "updates" in record
+        self._latest: Ledger | None = None
+        self._at_tick: Ledger | None = None
+        self._before: dict[str, Tensor] = {}
+        self._reached: set[str] = set()
+        self._weighed: set[str] = set()
+        self.settled: set[str] = set()
+        """Those whose figures are final."""
+        self.whole = True
+
+    def present(self, names: Iterable[str] | None = None) -> dict[str, Tensor]:
+        """The parameters that can be read, leaving out those that are settled."""
+        found: dict[str, Tensor] = {}
+        for name in self._slots if names is None else names:
+            parameter = None if name in self.settled else self._slots[name].get()
+            if parameter is None or not layouts.has_values(parameter):
+                continue
+            if (library := internals.hidden_by(parameter)) is None:
+                found[name] = parameter
+                continue
+            self.whole = False
+            self._tools.problems.warn(
+                library,
+                f"{library} keeps parameters and gradients in pieces, so their figures are left out. "
+                "Activations and output gradients are still recorded. DDP and FSDP2 are supported in full.",
+            )
+        return found
+
+    def owned_by(self, optimizers: Iterable[Any]) -> list[str]:
+        owned = {
+            id(parameter)
+            for optimizer in optimizers
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+        }
+        return [name for name, slot in self._slots.items() if id(slot.get()) in owned]
+
+    def backward_ended(self, backward: Backward, backwards: Backwards) -> None:
+        self._latest = None
+        parameters = self.present()
+        gradients = _gradients_of(parameters)
+        self._reached.update(
+            name
+            for name, parameter in parameters.items()
+            if id(parameter) in backward.reached or (name in gradients and not backwards.sees(parameter))
+        )
+        self._latest = latest = self._read_gradients(gradients)
+        if self._updated_by_hand:
+            self._weigh(parameters)
+        elif self._tools.config.thresholds is not None and not self._weights and _may_be_nonfinite(latest):
+            # To tell a NaN that lay in a parameter from one that a layer made.
+            unread = {name: found for name, found in parameters.items() if name not in self._weighed}
+            self._weighed.update(unread)
+            self._read(self._ledger, unread, Channel.WEIGHT_NORM, None)
+
+    def update_begins(self, names: Collection[str], gradients_set_by_hand: bool) -> None:
+        if gradients_set_by_hand:
+            self._latest = self._read_gradients(_gradients_of(self.present(names)))
+        if self._weights or self._updates:
+            self._weigh(self.present(names), again=True)
+
+    def update_ended(self, names: Collection[str], gradients: Ledger, stepped: bool) -> None:
+        parameters = self.present(names)
+        self._settle(parameters, self._latest, gradients)
+        self._read_updates(parameters if stepped else {})
+        for name in names:
+            self._before.pop(name, None)
+
+    def clock_ticked(self) -> None:
+        self._at_tick = self._latest
+
+    def finish(self, names: Collection[str], gradients: Ledger) -> frozenset[str]:
+        """Settle `names`, which no optimizer has updated. Those among them that have a gradient come back."""
+        self._weigh(self.present())
+        parameters = self.present(names)
+        self._settle(parameters, self._at_tick or self._latest, gradients)
+        if self._updated_by_hand:
+            self._read_updates(parameters)
+        self._before = {}
+        return frozenset(name for name in parameters if name in self._reached)
+
+    def unreached(self) -> frozenset[str]:
+        slots = self._slots
+        return frozenset(
+            name for name in self.settled - self._reached if getattr(slots[name].get(), "requires_grad", False)
+        )
+
+    def describe(self) -> dict[str, Parameter]:
+        found = ((name, slot.layer, slot.get()) for name, slot in self._slots.items())
+        return {
+            name: Parameter(layer, tuple(parameter.shape))
+            for name, layer, parameter in found
+            if parameter is not None and layouts.has_values(parameter)
+        }
+
+    def _settle(self, parameters: dict[str, Tensor], reading: Ledger | None, into: Ledger) -> None:
+        self.settled.update(parameters)
+        if reading is None:
+            return
+        for channel, named in reading.entries.items():
+            for name in parameters:
+                if name in named:
+                    into.add(channel, name, named[name], reading.placements.get((channel, name)))
+        read = reading.entries.get(Channel.PARAMETER_GRAD_NORM, {})
+        elsewhere = [
+            name
+            for name, found in parameters.items()
+            if name in self._reached and name not in read and found.grad is None
+        ]
+        if elsewhere and self._gradient_norms:
+            self.whole = False
+            self._tools.problems.warn(
+                "outside .grad",
+                f"a backward reached {listed(elsewhere)} and left nothing in .grad, as when DeepSpeed ZeRO keeps "
+                "gradients elsewhere. Their grad_norm is left out.",
+            )
+
+    def _read_gradients(self, gradients: dict[str, Tensor]) -> Ledger:
+        ledger = Ledger()
+        norms = Channel.PARAMETER_GRAD_NORM if self._gradient_norms else None
+        self._read(ledger, gradients, norms, Channel.PARAMETER_GRAD if self._gradient_values else None)
+        return ledger
+
+    def _weigh(self, parameters: dict[str, Tensor], again: bool = False) -> None:
+        if not (self._weights or self._updates):
+            return
+        parameters = {name: found for name, found in parameters.items() if again or name not in self._weighed}
+        for name in self._weighed.intersection(parameters):
+            for channel in (Channel.WEIGHT_NORM, Channel.WEIGHT):
+                self._ledger.entries[channel].pop(name, None)
+        self._weighed.update(parameters)
+        self._read(self._ledger, parameters, Channel.WEIGHT_NORM, Channel.WEIGHT if self._weights else None)
+        for name, parameter in parameters.items() if self._updates else ():
+            if parameter.requires_grad:
+                values = topology.local(parameter)[0]
+                self._before[name] = values.to(torch.promote_types(values.dtype, torch.float32), copy=True)
+
+    def _read_updates(self, parameters: dict[str, Tensor]) -> None:
+        changed = {name: topology.local(found) for name, found in parameters.items() if name in self._before}
+        changes = [self._before.pop(name).sub_(values) for name, (values, _) in changed.items()]
+        for (name, (_, place)), norm in zip(changed.items(), self._tools.measure.norms(changes)):
+            self._ledger.add(Channel.UPDATE_NORM, name, norm, place)
+
+    def _read(self, ledger: Ledger, tensors: dict[str, Tensor], norms: Channel | None, values: Channel | None) -> None:
+        pieces = {}
+        for name, tensor in tensors.items():
+            try:
+                pieces[name] = topology.local(tensor)
+            except topology.PartialTensorError:
+                self.whole = False
+                self._tools.problems.warn("partial", topology.PARTIAL.format(name=name))
+        measure = self._tools.measure
+        if norms is not None:
+            for (name, (_, place)), norm in zip(pieces.items(), measure.norms([piece for piece, _ in pieces.values()])):
+                ledger.add(norms, name, norm, place)
+        if values is not None:
+            for name, (piece, place) in pieces.items():
+                ledger.add(values, name, measure.values(piece), place)
+
+
+def _gradients_of(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: gradient for name, parameter in parameters.items() if (gradient := parameter.grad) is not None}
+
+
+def _may_be_nonfinite(gradients: Ledger) -> bool:
+    """Only the host, holding whole gradients, can rule it out."""
+    norms = gradients.entries.get(Channel.PARAMETER_GRAD_NORM, {})
+    return bool(gradients.placements) or not all(
+        isinstance(part, float) and math.isfinite(part) for readings in norms.values() for part in readings
+    )

@@ -1,0 +1,61 @@
+"""Which steps are sampled."""
+
+import time
+from collections.abc import Callable
+
+from hooklog.config import Config
+
+# Hooks also cost what they cannot time: PyTorch's slower call path, and a colder cache.
+_UNTIMED = 1.5
+# A fresh scaler may skip a dozen steps while it finds its scale. A run that always overflows gets no more.
+_MAX_REPLACEMENTS = 32
+
+
+class Schedule:
+    def __init__(self, config: Config, seconds_spent: Callable[[], float | None], every: int, shift: int) -> None:
+        """Step `s` is due when `s + shift` is a multiple of `every`. `seconds_spent` is None while unknown."""
+        self._config, self._seconds_spent = config, seconds_spent
+        self._every, self._shift = every, shift
+        self._period: int | None = None
+        self._replacements = 0
+        self._last_sample: float | None = None
+        self._began: tuple[float, float] | None = None
+        self.requested = False
+
+    def restart(self) -> None:
+        """The next step is the first one watched."""
+        self._period = None
+
+    def take(self, step: int) -> bool:
+        # Entering a new period, not hitting a multiple: a user's own counter may move in strides.
+        period = (step + self._shift) // self._every
+        if period == self._period and not self.requested:
+            return False
+        first = self._period is None
+        due = (first or period > self._period) and step >= self._config.start  # type: ignore[operator]
+        self._period = period
+        now = time.perf_counter()
+        if not (self.requested or (due and self._is_rested(now) and self._is_affordable(now))):
+            return False
+        self.requested, self._last_sample = False, now
+        return True
+
+    def note_overflow(self, overflowed: bool) -> None:
+        """A step that a scaler skipped has no gradients to show, so a later one is sampled in its place."""
+        self._replacements = self._replacements + 1 if overflowed else 0
+        self.requested |= 0 < self._replacements <= _MAX_REPLACEMENTS
+
+    def _is_rested(self, now: float) -> bool:
+        least = self._config.min_seconds
+        return least is None or self._last_sample is None or now - self._last_sample >= least
+
+    def _is_affordable(self, now: float) -> bool:
+        """Each sample is paid for by the training time that follows it."""
+        budget = self._config.budget
+        if budget is None:
+            return True
+        spent = self._seconds_spent()
+        if spent is None or (self._began and (spent - self._began[1]) * _UNTIMED > budget * (now - self._began[0])):
+            return False
+        self._began = (now, spent)
+        return True

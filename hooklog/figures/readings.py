@@ -1,0 +1,234 @@
+"""What a hook leaves behind for a tensor, and the ledger that collects it over a step."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hooklog.figures import summary
+from hooklog.figures.summary import Array, Summary
+
+
+class Channel(Enum):
+    """What was measured. A ledger holds one kind of reading under each."""
+
+    # Values.
+    OUTPUT = auto()
+    INPUT = auto()
+    MODEL_INPUT = auto()
+    OUTPUT_GRAD = auto()
+    PARAMETER_GRAD = auto()
+    WEIGHT = auto()
+    # Norms.
+    OUTPUT_NORM = auto()
+    MODEL_INPUT_NORM = auto()
+    OUTPUT_GRAD_NORM = auto()
+    INPUT_GRAD_NORM = auto()
+    PARAMETER_GRAD_NORM = auto()
+    WEIGHT_NORM = auto()
+    UPDATE_NORM = auto()
+    # Units.
+    OUTPUT_UNITS = auto()
+    GRAD_UNITS = auto()
+
+    # Enum's own hash is Python code, and hooks look a channel up for every tensor.
+    __hash__ = object.__hash__
+
+
+NORMS = frozenset(channel for channel in Channel if channel.name.endswith("_NORM"))
+UNITS = frozenset({Channel.OUTPUT_UNITS, Channel.GRAD_UNITS})
+PARAMETER_CHANNELS = frozenset(
+    {
+        Channel.PARAMETER_GRAD,
+        Channel.PARAMETER_GRAD_NORM,
+        Channel.WEIGHT,
+        Channel.WEIGHT_NORM,
+        Channel.UPDATE_NORM,
+    }
+)
+LAYER_GRADIENTS = frozenset({Channel.OUTPUT_GRAD, Channel.OUTPUT_GRAD_NORM, Channel.INPUT_GRAD_NORM})
+GRADIENTS = LAYER_GRADIENTS | {Channel.PARAMETER_GRAD, Channel.PARAMETER_GRAD_NORM, Channel.GRAD_UNITS}
+
+
+class Later:
+    """Small tensors that are still on a device. `array` holds them, joined, once their copy has landed."""
+
+    __slots__ = ("__weakref__", "array", "shape", "tensors")
+
+    def __init__(self, tensors: Sequence[Any], shape: tuple[int, ...]) -> None:
+        self.tensors = tensors
+        self.shape = shape
+        self.array: Array | None = None
+
+
+Data = Array | Later
+
+
+def host(data: Data) -> Array:
+    if not isinstance(data, Later):
+        return data
+    if data.array is None:
+        raise RuntimeError("its figures never left the device")
+    return data.array
+
+
+@dataclass(slots=True)
+class Values:
+    """A draw from a tensor, and its minimum, maximum, mean, variance and non-finite count from the device.
+
+    Without `figures` the draw is the whole tensor, and the background thread works them out.
+    """
+
+    size: int
+    draw: Data
+    figures: Later | None = None
+
+
+@dataclass(slots=True)
+class Units:
+    """A unit is on where `high` rises above 0 or `low` falls below `floor`, along `axis`."""
+
+    high: Data
+    axis: int = -1
+    low: Data | None = None
+    floor: float = 0.0
+
+    def on(self) -> Array:
+        high = host(self.high)
+        others = tuple(axis for axis in range(high.ndim) if axis != self.axis % high.ndim)
+        off = high.max(axis=others) <= 0
+        if self.low is not None and off.any():
+            off &= host(self.low).min(axis=others) >= self.floor
+        return np.asarray(~off)
+
+
+# A norm reading is the norm itself, or any vector that has that norm.
+Norm = float | Data
+Reading = Values | Summary | Units | Norm
+
+
+class Placement(NamedTuple):
+    """One of the `shards` pieces of a tensor that the ranks of `group` hold between them."""
+
+    group: int
+    shard: int
+    shards: int
+
+
+class Ledger:
+    """Readings by channel and name. One name may hold many, which pool."""
+
+    __slots__ = ("entries", "placements", "repeats")
+
+    def __init__(self) -> None:
+        self.entries: dict[Channel, dict[str, list[Any]]] = defaultdict(dict)
+        self.placements: dict[tuple[Channel, str], Placement] = {}
+        self.repeats = 0
+        """Readings that joined another under one name since the last fold."""
+
+    def add(self, channel: Channel, name: str, readings: list[Any], placement: Placement | None = None) -> None:
+        held = self.entries[channel].setdefault(name, readings)
+        if held is not readings:
+            held.extend(readings)
+            self.repeats += len(readings)
+        if placement is not None:
+            self.placements[channel, name] = placement
+
+    def absorb(self, other: "Ledger") -> None:
+        for channel, named in other.entries.items():
+            if channel not in self.entries:
+                self.entries[channel] = named
+                continue
+            for name, readings in named.items():
+                self.add(channel, name, readings)
+        self.placements.update(other.placements)
+        self.repeats += other.repeats
+
+    def fold(self, most: int | None) -> None:
+        """Pool the readings that are on the host, so that memory stays flat however often a layer runs."""
+        self.repeats = 0
+        for channel, named in self.entries.items():
+            for readings in named.values():
+                ready = [reading for reading in readings if _is_on_host(reading)]
+                if len(ready) > 1:
+                    waiting = [reading for reading in readings if not _is_on_host(reading)]
+                    readings[:] = [_pooled(channel, ready, most), *waiting]
+
+    def size_in_bytes(self) -> int:
+        return sum(
+            _BOOKKEEPING_BYTES + sum(host(data).nbytes for data in _data_of(reading))
+            for named in self.entries.values()
+            for readings in named.values()
+            for reading in readings
+        )
+
+
+_BOOKKEEPING_BYTES = 300
+
+
+def _data_of(reading: Reading) -> tuple[Data, ...]:
+    if isinstance(reading, float):
+        return ()
+    if isinstance(reading, Values | Summary):
+        return (reading.draw,)
+    return (reading.high,) if isinstance(reading, Units) else (reading,)
+
+
+def _is_on_host(reading: Reading) -> bool:
+    # All that belongs to one reading travels in one copy.
+    return not any(isinstance(data, Later) and data.array is None for data in _data_of(reading))
+
+
+def _pooled(channel: Channel, readings: list[Any], most: int | None) -> Reading:
+    if channel in NORMS:
+        return pool_norms(readings)
+    if channel in UNITS:
+        return Units(pool_units([units.on() for units in readings]))
+    return summary.pool(summarize(readings), most)
+
+
+def pool_norms(readings: Sequence[Norm]) -> float:
+    if len(readings) == 1 and isinstance(readings[0], float):
+        return readings[0]
+    norms = [part if isinstance(part, float) else summary.norm(host(part)) for part in readings]
+    # hypot lets inf win over NaN.
+    return math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
+
+
+def pool_units(parts: Sequence[Array]) -> Array:
+    """A unit is on if it was in any part. Parts of different widths have no units in common: none come back."""
+    if len({part.size for part in parts}) > 1:
+        return np.zeros(0, dtype=bool)
+    return parts[0] if len(parts) == 1 else np.any(parts, axis=0)
+
+
+def summarize(readings: Sequence[Values | Summary]) -> list[Summary]:
+    whole = [host(item.draw).ravel() for item in readings if isinstance(item, Values) and item.figures is None]
+    described = iter(summary.describe_all(whole))
+    summaries = []
+    for item in readings:
+        if isinstance(item, Summary):
+            summaries.append(item)
+        elif item.figures is None:
+            summaries.append(next(described))
+        else:
+            summaries.append(_from_device(item.size, host(item.draw), *host(item.figures).tolist()))
+    return summaries
+
+
+def _from_device(
+    size: int, draw: Array, low: float, high: float, mean: float, variance: float, nonfinite: float
+) -> Summary:
+    if not nonfinite and low == high:
+        return Summary(size, draw, low, high, low, 0.0)
+    # A device cannot choose a careful path without a sync. Where its sums cannot be trusted, the draw stands in.
+    if not nonfinite and math.isfinite(mean) and max(1e-30, 1e-8 * mean * mean) < variance < math.inf:
+        return Summary(size, draw, low, high, mean, math.sqrt(variance))
+    drawn = summary.describe(draw)
+    poisoned = not high < math.inf
+    low, high = (low if math.isfinite(low) else drawn.low), (high if math.isfinite(high) else drawn.high)
+    return Summary(size, draw, low, high, drawn.mean, drawn.std, int(nonfinite), poisoned)

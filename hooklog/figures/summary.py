@@ -1,0 +1,152 @@
+"""What is known of one tensor's values, and how several tensors pool as if they had been joined."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+# Batches stay in cache, and numpy lets go of the GIL between them.
+_BATCH_VALUES = 2**17
+
+
+@dataclass(slots=True)
+class Summary:
+    """The four statistics cover the finite values, and are NaN where none is known."""
+
+    size: int
+    draw: Array
+    """Values that each stand for `size / len(draw)` others, non-finite ones among them."""
+    low: float
+    high: float
+    mean: float
+    std: float
+    nonfinite: int = 0
+    poisoned: bool = False
+    """Holds NaN or +inf. A mask holds only -inf."""
+
+    @property
+    def has_statistics(self) -> bool:
+        return not math.isnan(self.mean)
+
+    @property
+    def peak(self) -> float:
+        return max(abs(self.low), abs(self.high))
+
+    @property
+    def rms(self) -> float:
+        return math.hypot(self.mean, self.std)
+
+    def divided(self, by: float) -> "Summary":
+        return replace(
+            self,
+            draw=self.draw.astype(np.float64) / by,
+            low=self.low / by,
+            high=self.high / by,
+            mean=self.mean / by,
+            std=self.std / by,
+        )
+
+
+def describe(values: Array) -> Summary:
+    """The careful way: right at any magnitude and offset, and past any non-finite value."""
+    is_finite = np.isfinite(values)
+    nonfinite = values.size - int(np.count_nonzero(is_finite))
+    finite = (values[is_finite] if nonfinite else values).astype(np.float64)
+    poisoned = nonfinite > 0 and nonfinite > int(np.count_nonzero(values == -math.inf))
+    if not finite.size:
+        return Summary(values.size, values, math.nan, math.nan, math.nan, math.nan, nonfinite, poisoned)
+    low, high = float(finite.min()), float(finite.max())
+    if low == high:
+        return Summary(values.size, values, low, high, low, 0.0, nonfinite, poisoned)
+    # A power of two scales without rounding.
+    exponent = math.frexp(max(-low, high))[1]
+    np.ldexp(finite, -exponent, out=finite)
+    mean, std = math.ldexp(finite.mean(), exponent), math.ldexp(finite.std(), exponent)
+    return Summary(values.size, values, low, high, mean, std, nonfinite, poisoned)
+
+
+def describe_all(arrays: Sequence[Array]) -> list[Summary]:
+    """`describe` for many flat arrays, with one numpy call for all those of a size."""
+    summaries: dict[int, Summary] = {}
+    for positions in batches(arrays):
+        rows = np.array([arrays[position] for position in positions], dtype=np.float64)
+        with np.errstate(all="ignore"):
+            lows, highs, means = rows.min(axis=1), rows.max(axis=1), rows.mean(axis=1)
+            rows -= means[:, None]
+            stds = np.sqrt(np.einsum("ij,ij->i", rows, rows) / rows.shape[1])
+        for position, low, high, mean, std in zip(
+            positions, lows.tolist(), highs.tolist(), means.tolist(), stds.tolist()
+        ):
+            values = arrays[position]
+            plain = low < high and 1e-140 < std < 1e140
+            summaries[position] = Summary(values.size, values, low, high, mean, std) if plain else describe(values)
+    return [summaries[position] for position in range(len(arrays))]
+
+
+def batches(arrays: Sequence[Array]) -> Iterator[list[int]]:
+    """Positions of arrays that can be stacked."""
+    alike: dict[tuple[int, str], list[int]] = defaultdict(list)
+    for position, values in enumerate(arrays):
+        alike[values.size, values.dtype.char].append(position)
+    for (size, _), positions in alike.items():
+        step = max(1, _BATCH_VALUES // max(size, 1))
+        for start in range(0, len(positions), step):
+            yield positions[start : start + step]
+
+
+def pool(parts: Sequence[Summary], most: int | None) -> Summary:
+    """The summary of the joined tensors, with a draw of at most `most` values."""
+    if len(parts) == 1:
+        return parts[0]
+    size = sum(part.size for part in parts)
+    low = high = mean = std = math.nan
+    known = [part for part in parts if part.has_statistics]
+    if known:
+        low, high = min(part.low for part in known), max(part.high for part in known)
+        mean, std = (low, 0.0) if low == high else _pooled_moments(known, max(-low, high))
+    nonfinite, poisoned = sum(part.nonfinite for part in parts), any(part.poisoned for part in parts)
+    draw = redraw(parts, size if most is None else min(size, most)) if size else np.zeros(0)
+    return Summary(size, draw, low, high, mean, std, nonfinite, poisoned)
+
+
+def _pooled_moments(parts: Sequence[Summary], peak: float) -> tuple[float, float]:
+    weights = np.array([part.size - part.nonfinite for part in parts], dtype=np.float64)
+    weights /= weights.sum()
+    exponent = math.frexp(peak)[1]
+    means, stds = np.ldexp([(part.mean, part.std) for part in parts], -exponent).T
+    mean = float(weights @ means)
+    variance = float(weights @ (stds**2 + (means - mean) ** 2))
+    return math.ldexp(mean, exponent), math.ldexp(math.sqrt(variance), exponent)
+
+
+def redraw(parts: Sequence[Summary], count: int) -> Array:
+    """`count` values, each part giving its share of them by the size that it stands for."""
+    values = np.concatenate([part.draw for part in parts])
+    sizes = np.array([part.size for part in parts], dtype=np.float64)
+    total = int(sizes.sum())
+    if values.size == count == total:
+        return values
+    # One value at a random place in each of `count` equal strata. The seed keeps runs repeatable.
+    places = (np.arange(count) + np.random.default_rng(total).random(count)) * (total / count)
+    ends = np.cumsum([0, *(part.draw.size for part in parts)])
+    chosen = np.interp(places, np.cumsum([0, *sizes]), ends).astype(np.int64)
+    drawn: Array = values.take(chosen, mode="clip")
+    return drawn
+
+
+def norm(values: Array) -> float:
+    """The L2 norm, right at any magnitude."""
+    flat = values.astype(np.float64, copy=False).ravel()
+    if values.dtype != np.float64:
+        return math.sqrt(flat.dot(flat))
+    peak = float(np.abs(flat).max())
+    if not 0 < peak < math.inf:
+        return peak
+    flat = flat / peak
+    return peak * math.sqrt(flat.dot(flat))

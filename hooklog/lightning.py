@@ -1,0 +1,127 @@
+"""`HookLogCallback` for `pytorch_lightning` and `lightning.pytorch`, whichever are installed."""
+
+import importlib
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from hooklog.config import checks, refuse_unknown, resolve
+from hooklog.core import topology
+from hooklog.core.selection import Selection, unwrap
+from hooklog.core.stepper import Ends
+from hooklog.session import Steps
+from hooklog.trainers import TrainerAdapter
+
+
+def _callback_base() -> type:
+    """A Trainer accepts only its own package's `Callback`, so with both installed this derives from both."""
+    bases, failure = [], None
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        try:
+            bases.append(importlib.import_module(package).Callback)
+        except ImportError as error:
+            failure = error
+    if not bases:
+        raise ImportError(
+            "hooklog.lightning needs Lightning. Run: pip install pytorch-lightning (hooklog's `lightning` extra)."
+        ) from failure
+    return type("Callback", tuple(dict.fromkeys(bases)), {"__module__": __name__})
+
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Callback
+else:
+    Callback = _callback_base()
+
+
+class HookLogCallback(TrainerAdapter, Callback):
+    """Stream activation histograms and gradient norms to the Trainer's TensorBoard logger.
+
+    Args:
+        config: A `hooklog.Config`, a mapping, or the path of a YAML file.
+        validation: Also capture the first batch of each validation run, under `val_...` tags.
+        **options: Fields of `hooklog.Config`. They win over `config`.
+    """
+
+    def __init__(self, config: Any = None, *, validation: bool = False, **options: Any) -> None:
+        refuse_unknown(options, also=("config", "validation"))
+        super().__init__(resolve(config, options))
+        self.validation = checks.flag("validation", validation)
+        self._capture: ExitStack | None = None
+
+    @property
+    def state_key(self) -> str:
+        return f"HookLogCallback[{self.config.tag_prefix}]"
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._saved_state()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._restore(state_dict)
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        # A filter that matches nothing should fail now, not after the sanity check.
+        Selection(unwrap(pl_module), self.config)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        interval = trainer.log_every_n_steps
+        every = interval if self.config.every_is_default and interval else self.config.every
+        # Lightning logs at steps 49, 99, ... Samples go there wherever that puts a loss beside each of them.
+        shift = int(interval > 1 and every % interval == 0)
+        steps = Steps(Ends.TRAINER, every=every, shift=shift, in_training_step=_training_step_test(pl_module))
+        self._open(pl_module, lambda: _writer_of(trainer), steps, trainer.optimizers)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._session is not None:
+            self._session.begin_step(_logged_step(trainer))
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._session is None:
+            return
+        if trainer.fit_loop._should_accumulate():
+            self._session.pause()
+        else:
+            self._session.end_step()
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if (
+            self.validation
+            and self._session is not None
+            and not (batch_idx or dataloader_idx or trainer.sanity_checking)
+        ):
+            self._capture = ExitStack()
+            self._capture.enter_context(self._session.capture("val", _logged_step(trainer)))
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        capture, self._capture = self._capture, None
+        if capture is not None:
+            capture.close()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.on_validation_batch_end()
+        self._close()
+
+
+def _logged_step(trainer: Any) -> int:
+    """The x-axis of `self.log`. `global_step` differs from it with several optimizers."""
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def _training_step_test(module: Any) -> Callable[[], bool]:
+    reference = weakref.ref(module)
+    return lambda: getattr(reference(), "_current_fx_name", None) == "training_step"
+
+
+def _writer_of(trainer: Any) -> Any:
+    """None, for a new folder, where the Trainer has no TensorBoard logger."""
+    if topology.rank_and_world()[0] == 0:
+        for logger in trainer.loggers:
+            if any(base.__name__ == "TensorBoardLogger" for base in type(logger).__mro__):
+                return logger.experiment
+    return None

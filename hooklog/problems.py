@@ -1,0 +1,85 @@
+"""Where every warning and failure goes, so that logging never kills a run."""
+
+import os
+import sys
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from hooklog.errors import HookLogError, HookLogWarning
+
+_LIBRARY_FOLDERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("torch", "contextlib.py"))
+_PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
+
+
+class Problems:
+    """Any thread may report. The training thread delivers, at a point where raising does no harm."""
+
+    def __init__(self, strict: bool) -> None:
+        self.strict = strict
+        self.waiting: deque[str | HookLogError] = deque()
+        self.failures = 0
+        self._causes: set[object] = set()
+
+    def warn(self, cause: object, message: str) -> None:
+        """Name something that is left out, once for each cause."""
+        if cause not in self._causes:
+            self._causes.add(cause)
+            self.waiting.append(message)
+
+    def fail(self, doing: str, error: BaseException, outcome: str = "What it affects is left out.") -> None:
+        """Report a failure of hooklog's own: a warning, or under `strict` an error at the next delivery."""
+        cause = (doing, type(error))
+        if not self.strict:
+            self.warn(cause, f"{_describe(doing, error)} {outcome} Training goes on; strict=True would raise this.")
+        elif cause not in self._causes:
+            self._causes.add(cause)
+            failure = HookLogError(f"hooklog {_describe(doing, error)}")
+            failure.__cause__ = error
+            self.waiting.append(failure)
+
+    def fail_now(self, doing: str, error: Exception, subject: str = "") -> None:
+        """As `fail`, for the training thread, where `strict` raises on the spot. `subject` is the layer."""
+        if isinstance(error, HookLogError | HookLogWarning):
+            raise error
+        self.failures += 1
+        if self.strict:
+            raise HookLogError(f"hooklog {_describe(f'{doing} of {subject}' if subject else doing, error)}") from error
+        self.fail(doing, error, f"What it affects is left out{f', starting with {subject}' if subject else ''}.")
+
+    @contextmanager
+    def guard(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.fail_now(doing, error)
+
+    def deliver(self) -> None:
+        while self.waiting:
+            problem = self.waiting.popleft()
+            if isinstance(problem, HookLogError):
+                raise problem
+            warnings.warn(f"hooklog: {problem}", HookLogWarning, stacklevel=_depth_of_user_code())
+
+
+def listed(names: Iterable[object], most: int = 3) -> str:
+    """A few names for a message."""
+    items = [str(name) for name in names]
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more
+
+
+def _describe(doing: str, error: BaseException) -> str:
+    return f"failed while {doing} ({type(error).__name__}: {error})."
+
+
+def _depth_of_user_code() -> int:
+    depth, frame = 1, sys._getframe(1)
+    while frame.f_back is not None and _is_library(frame.f_code.co_filename):
+        depth, frame = depth + 1, frame.f_back
+    return depth
+
+
+def _is_library(path: str) -> bool:
+    return path.startswith(_PACKAGE_FOLDER) or any(folder in path + os.sep for folder in _LIBRARY_FOLDERS)

@@ -1,0 +1,111 @@
+"""Turn a report into TensorBoard events, under the tags that `hooklog.tags` spells."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from tensorboard.compat.proto import event_pb2, types_pb2
+
+from hooklog import tags
+from hooklog.config import Config
+from hooklog.figures.readings import Channel, pool_norms
+from hooklog.figures.records import Report
+from hooklog.figures.summary import Summary
+from hooklog.publish.histograms import Histogram, fit_all
+
+# TensorBoard reads a record whole, and a torn one is lost whole.
+_VALUES_PER_EVENT = 2000
+_FLOAT32 = np.finfo(np.float32)
+_LEAST, _MOST = float(_FLOAT32.tiny), float(_FLOAT32.max)
+
+_HISTOGRAMS = {
+    Channel.OUTPUT: tags.ACTIVATIONS,
+    Channel.INPUT: tags.INPUTS,
+    Channel.OUTPUT_GRAD: tags.GRAD_OUTPUTS,
+    Channel.PARAMETER_GRAD: tags.GRADS,
+    Channel.WEIGHT: tags.WEIGHTS,
+}
+_NORMS = {
+    Channel.OUTPUT_GRAD_NORM: tags.GRAD_OUTPUT_NORM,
+    Channel.INPUT_GRAD_NORM: tags.GRAD_INPUT_NORM,
+    Channel.PARAMETER_GRAD_NORM: tags.GRAD_NORM,
+}
+
+
+class Events:
+    """The values of one step, in as few events as will do."""
+
+    def __init__(self, step: int, wall_time: float, prefix: str = "", label: str = "") -> None:
+        self._step, self._wall_time, self._prefix, self._label = step, wall_time, prefix, label
+        self.events: list[Any] = []
+        self._room = 0
+
+    def _add(self, **fields: Any) -> Any:
+        if not self._room:
+            self.events.append(event_pb2.Event(step=self._step, wall_time=self._wall_time))
+            self._add_value, self._room = self.events[-1].summary.value.add, _VALUES_PER_EVENT
+        self._room -= 1
+        return self._add_value(**fields)
+
+    def scalars(self, metric: str, values: Mapping[str, float]) -> None:
+        stem = tags.tag(metric, "", self._prefix, self._label)
+        for name, value in values.items():
+            if _LEAST <= abs(value) <= _MOST or not value or not math.isfinite(value):
+                self._add(tag=stem + name, simple_value=value)
+            else:
+                # An ordinary scalar is float32, which would turn this into 0 or inf.
+                entry = self._add(tag=stem + name, tensor={"dtype": types_pb2.DT_DOUBLE, "double_val": [value]})
+                entry.metadata.plugin_data.plugin_name = "scalars"
+
+    def histograms(self, metric: str, fitted: Iterable[tuple[str, Summary, Histogram | None]]) -> None:
+        stem = tags.tag(metric, "", self._prefix, self._label)
+        for name, summary, histogram in fitted:
+            if histogram is not None:
+                count, rms = summary.size - summary.nonfinite, summary.rms
+                entry = self._add(tag=stem + name).histo
+                entry.min, entry.max, entry.num = histogram.low, histogram.limits[-1], count
+                entry.sum, entry.sum_squares = summary.mean * count, rms * rms * count
+                entry.bucket_limit.extend(histogram.limits)
+                entry.bucket.extend(histogram.counts)
+
+    def text(self, tag: str, text: str) -> None:
+        tensor = {
+            "dtype": types_pb2.DT_STRING,
+            "tensor_shape": {"dim": [{"size": 1}]},
+            "string_val": [text.encode(errors="replace")],
+        }
+        self._add(tag=tag, tensor=tensor).metadata.plugin_data.plugin_name = "text"
+
+
+def add_report(events: Events, report: Report, dead_units: Mapping[str, float], config: Config) -> None:
+    for channel, metric in _HISTOGRAMS.items():
+        if named := report.values.get(channel):
+            fitted = fit_all(list(named.values()), config.bins, config.tails == "fold")
+            events.histograms(metric, zip(named, named.values(), fitted))
+    _add_activation_scalars(events, report.values[Channel.OUTPUT])
+    events.scalars(tags.DEAD_UNITS, dead_units)
+    for channel, metric in _NORMS.items():
+        events.scalars(metric, report.norms[channel])
+    gradients, weights = report.norms[Channel.PARAMETER_GRAD_NORM], report.norms[Channel.WEIGHT_NORM]
+    if gradients and report.facts.gradients_whole:
+        events.scalars(tags.OVERVIEW, {tags.GRAD_NORM: pool_norms(list(gradients.values()))})
+    if "weights" in config.record:
+        events.scalars(tags.WEIGHT_NORM, weights)
+    if not report.overflowed:
+        changes = report.norms[Channel.UPDATE_NORM]
+        events.scalars(
+            tags.UPDATE_RATIO, {name: changes[name] / weights[name] for name in changes if weights.get(name)}
+        )
+
+
+def _add_activation_scalars(events: Events, outputs: Mapping[str, Summary]) -> None:
+    known = {name: summary for name, summary in outputs.items() if summary.has_statistics}
+    events.scalars(tags.ACTIVATION_MEAN, {name: summary.mean for name, summary in known.items()})
+    events.scalars(tags.ACTIVATION_STD, {name: summary.std for name, summary in known.items()})
+    events.scalars(tags.ACTIVATION_MIN, {name: summary.low for name, summary in known.items()})
+    events.scalars(tags.ACTIVATION_MAX, {name: summary.high for name, summary in known.items()})
+    zeros = {name: np.count_nonzero(summary.draw == 0) / summary.draw.size for name, summary in known.items()}
+    events.scalars(tags.ACTIVATION_ZEROS, zeros)
+    nonfinite = {name: summary.nonfinite for name, summary in outputs.items() if summary.nonfinite}
+    events.scalars(tags.ACTIVATION_NONFINITE, nonfinite)

@@ -1,0 +1,131 @@
+"""Carry each rank's report to rank 0 through the c10d store.
+
+A collective on the training's group from one rank alone corrupts the others' gradients, and a new group would
+need every rank to call `watch`. The store needs neither: a rank registers, then leaves numbered messages.
+"""
+
+import pickle
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from hooklog.figures.records import Report
+from hooklog.problems import Problems
+
+WAIT_SECONDS = 10.0
+_UNREAD_BYTES = 64 * 2**20
+
+
+@dataclass
+class _Inbox:
+    reports: deque[Report] = field(default_factory=lambda: deque(maxlen=64))
+    next_number: int = 0
+    closed: bool = False
+    silent: bool = False
+    """It let a wait run out, and is not waited for again until it speaks."""
+
+
+class Exchange:
+    def __init__(self, store: Any, key: str, rank: int, world: int, problems: Problems) -> None:
+        # The original keeps rank 0's server alive. A blocking call on it would stall the user's threads.
+        self._original, self._store = store, store.clone()
+        self._key, self.rank, self.world, self._problems = key, rank, world, problems
+        self._inboxes: dict[int, _Inbox] = {}
+        self._unread: deque[tuple[str, int]] = deque()
+        self._sent = self._incidents_read = 0
+        self._store.append(f"{key}/members", f"{rank} ")
+
+    def members(self) -> set[int]:
+        return set(map(int, self._store.get(f"{self._key}/members").split()))
+
+    def send(self, report: Report) -> bool:
+        """False if it had to be dropped."""
+        while self._unread and not self._store.check([self._unread[0][0]]):
+            self._unread.popleft()
+        if sum(size for _, size in self._unread) > _UNREAD_BYTES // self.world:
+            self._problems.warn("unread", f"rank 0 is not reading rank {self.rank}'s samples, so new ones are dropped.")
+            return False
+        self._post(report)
+        return True
+
+    def _post(self, message: Report | None) -> None:
+        data, key = pickle.dumps(message), f"{self._key}/{self.rank}/{self._sent}"
+        self._store.set(key, data)
+        self._sent += 1
+        self._unread.append((key, len(data)))
+
+    def close(self) -> None:
+        if not self.rank:
+            return
+        try:
+            self._post(None)
+            if 0 not in self.members():
+                self._problems.warn("no rank 0", "only rank 0 writes, and it did not call watch. Nothing was written.")
+        except RuntimeError:
+            pass  # rank 0 has taken the store with it, so it is not waiting
+
+    def collect(self, own: Report, is_hurried: Callable[[], bool]) -> dict[int, Report]:
+        """The other ranks' reports of the same step, as far as they come in time."""
+        if len(self._inboxes) < self.world - 1:
+            for rank in self.members() - {0}:
+                self._inboxes.setdefault(rank, _Inbox())
+        found: dict[int, Report] = {}
+        waiting, began, pause = list(self._inboxes), time.monotonic(), 0.001
+        while True:
+            waiting = [rank for rank in waiting if self._still_awaited(rank, own, found)]
+            # On a device, ranks may hand a step over a boundary apart.
+            patience = WAIT_SECONDS if is_hurried() else max(WAIT_SECONDS, 3 * own.facts.seconds)
+            if not waiting or time.monotonic() - began > patience:
+                break
+            time.sleep(pause := min(2 * pause, 0.05))
+        for rank in waiting:
+            self._inboxes[rank].silent = True
+        return found
+
+    def _still_awaited(self, rank: int, own: Report, found: dict[int, Report]) -> bool:
+        inbox, step, label = self._inboxes[rank], own.facts.step, own.facts.label
+        while True:
+            for report in inbox.reports:
+                if (report.facts.step, report.facts.label) == (step, label):
+                    found[rank] = report
+                    inbox.reports = deque(
+                        (kept for kept in inbox.reports if kept is not report and kept.facts.step >= step),
+                        maxlen=64,
+                    )
+                    return False
+            if any(report.facts.step > step + (report.facts.label != label) for report in inbox.reports):
+                return False
+            if not self._fetch(rank, inbox):
+                return not (inbox.closed or inbox.silent)
+
+    def _fetch(self, rank: int, inbox: _Inbox) -> bool:
+        message = self._take(f"{self._key}/{rank}/{inbox.next_number}")
+        if message is None:
+            return False
+        inbox.next_number, inbox.silent = inbox.next_number + 1, False
+        report = pickle.loads(message)
+        if report is None:
+            inbox.closed = True
+        else:
+            inbox.reports.append(report)
+        return True
+
+    def _take(self, key: str) -> bytes | None:
+        if not self._store.check([key]):
+            return None
+        data: bytes = self._store.get(key)
+        self._store.delete_key(key)
+        return data
+
+    def send_incident(self, incident: object) -> None:
+        number = self._store.add(f"{self._key}/incidents", 1) - 1
+        self._store.set(f"{self._key}/incident/{number}", pickle.dumps(incident))
+
+    def collect_incidents(self) -> list[Any]:
+        incidents = []
+        while (data := self._take(f"{self._key}/incident/{self._incidents_read}")) is not None:
+            self._incidents_read += 1
+            incidents.append(pickle.loads(data))
+        return incidents

@@ -1,0 +1,78 @@
+"""The background thread and its queue."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+from hooklog.problems import Problems
+
+STALL_SECONDS = 15.0
+_THREAD_NAME = "hooklog"
+
+
+class Worker:
+    def __init__(self, problems: Problems) -> None:
+        self._problems = problems
+        # SimpleQueue is safe to call from a finalizer, which may interrupt another call to it.
+        self._tasks: queue.SimpleQueue[tuple[Callable[[], None], int] | None] = queue.SimpleQueue()
+        self._bytes_in = self._bytes_out = self._finished = 0
+        self._stalled_at: int | None = None
+        self.seconds = 0.0
+        """CPU time used, for `budget`."""
+        self.is_awaited = False
+        # A daemon, so that a stalled disk cannot keep the process alive. Exit waits for it through `drain`.
+        self._thread = threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True)
+        self._thread.start()
+
+    @property
+    def backlog_bytes(self) -> int:
+        return self._bytes_in - self._bytes_out
+
+    def submit(self, task: Callable[[], None], size: int = 0) -> None:
+        self._bytes_in += size
+        self._tasks.put((task, size))
+
+    def drain(self) -> None:
+        """Wait for all tasks, for as long as they make progress."""
+        if is_background():
+            return  # the collector freed a model on this thread
+        done = threading.Event()
+        self.submit(done.set)
+        self.is_awaited = True
+        try:
+            while not done.is_set():
+                before = self._finished
+                if not done.wait(1 if self._stalled_at == before else STALL_SECONDS) and self._finished == before:
+                    self._stalled_at = before
+                    self._problems.warn(
+                        "stalled",
+                        f"nothing could be written for {STALL_SECONDS:.0f} s, so flush or close gave up waiting. "
+                        f"{self._tasks.qsize()} samples or fewer are not on disk; they follow if the disk recovers.",
+                    )
+                    return
+        finally:
+            self.is_awaited = False
+
+    def stop(self) -> None:
+        self._tasks.put(None)
+
+    def join(self, seconds: float) -> None:
+        if not is_background():
+            self._thread.join(seconds)
+
+    def _run(self) -> None:
+        while (entry := self._tasks.get()) is not None:
+            started = time.thread_time()
+            try:
+                entry[0]()
+            except Exception as error:
+                self._problems.fail("working in the background", error)
+            self._bytes_out += entry[1]
+            del entry
+            self._finished += 1
+            self.seconds += time.thread_time() - started
+
+
+def is_background() -> bool:
+    return threading.current_thread().name == _THREAD_NAME

@@ -1,0 +1,60 @@
+"""What the Lightning and transformers callbacks share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from hooklog.config import Config
+from hooklog.documents import Finding
+from hooklog.session import Session, Steps
+from hooklog.watcher import Watcher, check_state, is_enabled
+
+
+class TrainerAdapter:
+    """Holds a session for the length of one fit, and its state before and after."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.watcher: Watcher | None = None
+        """The live watcher, from the start of training. It keeps its findings afterwards."""
+        self._session: Session | None = None
+        self._state: Mapping[str, Any] | None = None
+        self._listeners: list[Callable[[Finding], object]] = []
+
+    def on_finding(self, fn: Callable[[Finding], object]) -> Callable[[Finding], object]:
+        """As `Watcher.on_finding`, for use before training has made the watcher."""
+        self._listeners.append(fn)
+        if self.watcher is not None:
+            self.watcher.on_finding(fn)
+        return fn
+
+    def _open(self, model: nn.Module, destination: Callable[[], Any], steps: Steps, optimizers: Sequence[Any]) -> None:
+        self._close()
+        self._session = None
+        if is_enabled(self.config):
+            self._session = Session(model, self.config, destination(), steps, optimizers)
+        self.watcher = Watcher(self._session, steps_by_hand=self._session is None)
+        for listener in self._listeners:
+            self.watcher.on_finding(listener)
+        if self._state is not None:
+            self.watcher.load_state_dict(self._state)
+            self._state = None
+
+    def _close(self) -> None:
+        if self._session is not None:
+            self._session.close()
+
+    def _saved_state(self) -> dict[str, Any]:
+        if self._state is not None:
+            return dict(self._state)
+        return {} if self._session is None else self._session.state_dict()
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        if state:
+            check_state(state)
+            self._state = state
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned process makes its own session.
+        return {**vars(self), "watcher": None, "_session": None}

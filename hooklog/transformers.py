@@ -1,0 +1,99 @@
+"""`HookLogCallback` for the transformers Trainer."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from hooklog.config import refuse_unknown, resolve
+from hooklog.core import topology
+from hooklog.core.stepper import Ends
+from hooklog.publish.folders import announced_run_folder
+from hooklog.session import Steps
+from hooklog.trainers import TrainerAdapter
+
+try:
+    from transformers.trainer_callback import CallbackHandler, TrainerCallback
+except ImportError as error:
+    raise ImportError(
+        "hooklog.transformers needs transformers. Run: pip install transformers accelerate "
+        "(hooklog's `transformers` extra)."
+    ) from error
+
+STATE_FILE = "hooklog_state.json"
+
+
+class HookLogCallback(TrainerAdapter, TrainerCallback):
+    """Stream activation histograms and gradient norms beside the Trainer's own TensorBoard logs.
+
+    Steps are numbered as the Trainer logs them: the first update is step 1.
+
+    Args:
+        config: A `hooklog.Config`, a mapping, or the path of a YAML file.
+        **options: Fields of `hooklog.Config`. They win over `config`.
+    """
+
+    def __init__(self, config: Any = None, **options: Any) -> None:
+        refuse_unknown(options, also=("config",))
+        super().__init__(resolve(config, options))
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        saved = self._state_file(args, state)
+        resumed = json.loads(saved.read_text()) if state.global_step and saved.is_file() else {}
+        self._restore(resumed)
+        logs_by_step = args.logging_strategy == "steps" and state.logging_steps
+        every = int(state.logging_steps) if self.config.every_is_default and logs_by_step else None
+        writer = _trainers_writer()
+        optimizers = [] if kwargs.get("optimizer") is None else [kwargs["optimizer"]]
+        self._open(
+            kwargs["model"],
+            lambda: writer or _folder(args, resumed),
+            Steps(Ends.TRAINER, every=every),
+            optimizers,
+        )
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._session is not None:
+            self._session.begin_step(state.global_step + 1)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._session is not None:
+            self._session.end_step()
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        saved = self._state_file(args, state)
+        if self._session is not None and self._session.outlet.log_dir is not None and saved.parent.is_dir():
+            with self._session.problems.guard("saving its state beside a checkpoint"):
+                saved.write_text(json.dumps({**self._saved_state(), "log_dir": self._session.outlet.log_dir}))
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # The Trainer closes its writer before this callback hears that training has ended.
+        is_last = control.should_training_stop or (state.epoch or 0) > state.num_train_epochs - 1
+        if self._session is not None and is_last:
+            self._session.flush()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._close()
+
+    def _state_file(self, args: Any, state: Any) -> Path:
+        name = self.config.tag_prefix.replace("/", ".") + STATE_FILE
+        return Path(args.output_dir, f"checkpoint-{state.global_step}", name)
+
+
+def _trainers_writer() -> Any:
+    """A callback is told nothing of the others, but the handler that is calling it holds them."""
+    frame = sys._getframe().f_back
+    while frame is not None and not isinstance(frame.f_locals.get("self"), CallbackHandler):
+        frame = frame.f_back
+    callbacks = [] if frame is None else frame.f_locals["self"].callbacks
+    return next((writer for callback in callbacks if (writer := getattr(callback, "tb_writer", None))), None)
+
+
+def _folder(args: Any, resumed: dict[str, Any]) -> str | None:
+    if topology.rank_and_world()[0]:
+        return None
+    chosen = os.environ.get("TENSORBOARD_LOGGING_DIR") or getattr(args, "logging_dir", None)
+    if not chosen and os.path.isdir(resumed.get("log_dir", "")):
+        chosen = resumed["log_dir"]
+    return chosen or announced_run_folder(os.path.join(args.output_dir, "runs"))

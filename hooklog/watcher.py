@@ -1,0 +1,117 @@
+"""`Watcher`: what the user holds."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+from hooklog.config import Config, checks
+from hooklog.core import internals
+from hooklog.documents import Finding
+from hooklog.errors import ConfigError
+from hooklog.session import STATE_VERSION, Session
+
+Listener = TypeVar("Listener", bound=Callable[[Finding], object])
+
+_EMPTY_STATE = {"version": STATE_VERSION, "step": 0, "dropped_steps": 0, "overflow_steps": 0, "findings": []}
+
+
+def is_enabled(config: Config) -> bool:
+    return config.enabled and os.environ.get("HOOKLOG_DISABLE", "").strip().lower() in (
+        "",
+        "0",
+        "false",
+        "no",
+        "off",
+    )
+
+
+def check_state(state: Mapping[str, Any]) -> None:
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if isinstance(version, int) and version > STATE_VERSION:
+        raise ConfigError(f"This state has version {version}, from a newer hooklog. Upgrade hooklog to load it.")
+    if version is None or not state.keys() >= _EMPTY_STATE.keys():
+        raise checks.refuse("state", state, "what a watcher's state_dict() returned")
+
+
+class Watcher:
+    """Made by `hooklog.watch` or a callback. It lives as long as its model, whether or not you keep it."""
+
+    def __init__(self, session: Session | None, steps_by_hand: bool = True) -> None:
+        self._session, self._steps_by_hand = session, steps_by_hand
+
+    @property
+    def layers(self) -> list[str]:
+        """The names of the selected layers, in the model's order."""
+        return [] if self._session is None else self._session.selection.layers
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Those found so far. Call `flush` first to include every finished step."""
+        return [] if self._session is None else list(self._session.outlet.publisher.findings)
+
+    @property
+    def log_dir(self) -> str | None:
+        """The run's folder. None where nothing is written: on other ranks than 0, or when disabled."""
+        return None if self._session is None else self._session.outlet.log_dir
+
+    @internals.never_compiled
+    def step(self) -> None:
+        """End the step under way. For `manual_step=True`."""
+        if not self._steps_by_hand:
+            raise ConfigError(
+                "watcher.step() needs watch(model, manual_step=True). Without it the optimizer or the Trainer ends "
+                "each step, and this call would count it twice."
+            )
+        if self._session is not None:
+            self._session.advance()
+
+    def sample_next(self) -> None:
+        """Sample the next whole step, whatever the schedule says."""
+        if self._session is not None:
+            self._session.sample_next()
+
+    def capture(self, label: str) -> AbstractContextManager[None]:
+        """Record every pass inside the `with` block, evaluation too, under tags such as `val_activations/...`."""
+        if not (isinstance(label, str) and re.fullmatch("[a-z0-9_]+", label)):
+            raise checks.refuse("A capture's label", label, "lower-case letters, digits and underscores, such as 'val'")
+        return nullcontext() if self._session is None else self._session.capture(label)
+
+    def on_finding(self, fn: Listener) -> Listener:
+        """Call `fn(finding)` on the training thread at the next step boundary. It may save a checkpoint or raise."""
+        if not callable(fn):
+            raise checks.refuse("on_finding's argument", fn, "a function that takes a Finding")
+        if self._session is not None:
+            self._session.listeners.append(fn)
+        return fn
+
+    def flush(self) -> None:
+        """Return when every finished step is on disk."""
+        if self._session is not None:
+            self._session.flush()
+
+    def close(self) -> None:
+        """Remove all hooks and write what is left. It also runs at exit, and when the model is freed."""
+        if self._session is not None:
+            self._session.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values to keep in a checkpoint: the next step's number, the running counts and the findings."""
+        return {**_EMPTY_STATE, "findings": []} if self._session is None else self._session.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a checkpoint. Call it before the first step."""
+        check_state(state)
+        if self._session is not None:
+            self._session.load_state_dict(state)
+
+    def __enter__(self) -> "Watcher":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A model that keeps its watcher as an attribute can still be copied and saved. The copy's is inert.
+        return Watcher, (None,)
