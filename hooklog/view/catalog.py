@@ -68,9 +68,7 @@ class Catalog:
         """The metric that a heatmap was asked for."""
         choices = [metric.name for metric in self.metrics.values() if metric.kind != "histogram"]
         if name not in choices:
-            raise RunError(
-                f"This run has no metric {name!r} to draw. It has: {', '.join(choices) or 'none'}."
-            )
+            raise RunError(f"This run has no metric {name!r} to draw. It has: {', '.join(choices) or 'none'}.")
         return self.metrics[name]
 
     def rows(self, metric: Metric) -> list[str]:

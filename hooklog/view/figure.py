@@ -91,9 +91,7 @@ def _against_start(values: Values, metric: Metric) -> Values:
         return np.where(values == 0, 0.0, values / start) if is_ratio else values - start
 
 
-def _choose_norm(
-    values: Values, metric: Metric, is_log: bool, relative: bool
-) -> tuple[mpl_colors.Normalize, bool]:
+def _choose_norm(values: Values, metric: Metric, is_log: bool, relative: bool) -> tuple[mpl_colors.Normalize, bool]:
     """The scale, and whether it has a middle."""
     finite = values[np.isfinite(values)]
     positive = finite[finite > 0] if (finite > 0).any() else np.ones(1)
@@ -116,9 +114,7 @@ def _choose_norm(
     return mpl_colors.Normalize(0, 1 if metric.kind == "share" else positive.max()), False
 
 
-def _pool(
-    values: Values, nonfinite: NDArray[np.bool_], norm: mpl_colors.Normalize
-) -> tuple[Values, NDArray[np.bool_]]:
+def _pool(values: Values, nonfinite: NDArray[np.bool_], norm: mpl_colors.Normalize) -> tuple[Values, NDArray[np.bool_]]:
     """Where cells must share a pixel, a non-finite one wins, and then the one furthest from the median."""
     finite = values[np.isfinite(values)]
     median = float(np.median(finite)) if len(finite) else 1.0

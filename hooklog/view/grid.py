@@ -72,9 +72,7 @@ def build_grid(catalog: Catalog, metric: Metric, read: ReadPoints, thinned_at: i
 
 def _columns(series: list[Points], counts: list[Points], catalog: Catalog, most: int | None) -> Steps:
     """Every step that has a point; if those are too many, the troubled ones and then the fullest."""
-    steps, fullness = np.unique(
-        np.concatenate([at for at, _ in [_NO_POINTS, *series, *counts]]), return_counts=True
-    )
+    steps, fullness = np.unique(np.concatenate([at for at, _ in [_NO_POINTS, *series, *counts]]), return_counts=True)
     if most is None or len(steps) <= most:
         return steps
     troubled = [np.array([finding.step for finding in catalog.findings] + [steps[0], steps[-1]], np.int64)]

@@ -30,10 +30,7 @@ _SHARES = (tags.ACTIVATION_ZEROS, tags.DEAD_UNITS)
 
 def as_json(run: Run) -> str:
     # JSON has no NaN or inf, and null already means "not recorded".
-    layers = [
-        {key: str(value) if _is_nonfinite(value) else value for key, value in row.items()}
-        for row in _rows(run)
-    ]
+    layers = [{key: str(value) if _is_nonfinite(value) else value for key, value in row.items()} for row in _rows(run)]
     findings = [asdict(finding) for finding in run.findings]
     return json.dumps({"run": run.path, "steps": run.steps, "findings": findings, "layers": layers}, indent=2)
 

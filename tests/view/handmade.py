@@ -39,9 +39,7 @@ class Handmade:
         fields = {
             "prefix": self.prefix,
             "layers": [{"name": name, "class": "Linear", "shape": [8, 16]} for name in layers],
-            "parameters": [
-                {"name": name, "layer": name.rpartition(".")[0], "shape": [16, 4]} for name in parameters
-            ],
+            "parameters": [{"name": name, "layer": name.rpartition(".")[0], "shape": [16, 4]} for name in parameters],
         }
         self.document(tags.LAYERS, fields, step)
 

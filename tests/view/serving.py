@@ -70,9 +70,7 @@ def tensorboard(log_dir, *flags, before=""):
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch) / "output"
         with output.open("w") as file:
-            process = subprocess.Popen(
-                command, stdout=file, stderr=file, env={**os.environ, "TMPDIR": scratch}
-            )
+            process = subprocess.Popen(command, stdout=file, stderr=file, env={**os.environ, "TMPDIR": scratch})
         try:
             yield Board(process, log_dir, output)
         finally:

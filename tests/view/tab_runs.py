@@ -48,14 +48,13 @@ def write_network(folder, sick):
 
 
 def write_long_run(folder):
-    """More of everything than TensorBoard keeps, with a late layer whose tag keeps other steps."""
+    """More of everything than TensorBoard keeps, with late layers whose tags keep other steps."""
     file = Handmade(folder)
     for step in range(300):
         file.layers(["z", "late", "a"] if step == 299 else ["a"], step=step)
-        file.step(
-            step,
-            {"activation_std/z": 1, "activation_std/a": 2} | ({"activation_std/late": 3} if step > 6 else {}),
-        )
+        starts = {"z": (0, 1), "a": (2, 2), "late": (7, 3)}
+        values = {f"activation_std/{name}": value for name, (start, value) in starts.items() if step >= start}
+        file.step(step, values | ({"activation_nonfinite/z": 1} if step == 201 else {}))
         if step < 120:
             file.finding("saturation", f"layer{step}", step)
     return file

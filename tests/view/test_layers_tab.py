@@ -230,8 +230,9 @@ def test_thinning_loses_no_finding_and_no_order_and_fakes_no_gap(tab):
     tab.choose("Run", "long")
     tab.expect_rows(["z", "late", "a"])
     expect(tab.find(".finding")).to_have_count(120)
-    _, late, _ = tab.cells(rows=3, columns=200)
-    assert set(late[40:]) == {HIGHEST}
+    first, late, _ = tab.cells(rows=3, columns=2 * KEPT)
+    assert first.count(NONFINITE) == 1
+    assert set(late[20:]) == {HIGHEST}
     tab.point("click", 1, 0, 3, 1)
     readings = []
     for _ in range(10):
@@ -308,6 +309,27 @@ def test_without_runs_or_torch_the_tab_is_inactive_and_says_what_to_do(page, tmp
         wait_until(lambda: board.get("data/plugins_listing")["text"]["enabled"], "the run to load")
         assert board.get("data/plugins_listing")["hooklog"]["enabled"] is False
         expect(Tab(page, board).frame.get_by_text("Call hooklog.watch(model)")).to_be_visible()
+
+
+@pytest.mark.parametrize(
+    ("fast", "broken"),
+    [
+        ("true", "tensorboard.data.grpc_provider as m; m.GrpcDataProvider.read_scalars"),
+        (
+            "false",
+            "tensorboard.backend.event_processing.data_provider as m; m.MultiplexerDataProvider.read_scalars",
+        ),
+        ("true", "hooklog.view.dashboard.bulk as m; m._from_data_server"),
+    ],
+    ids=["data server's shortcut", "multiplexer's shortcut", "public method"],
+)
+def test_each_way_to_read_scalars_works_alone(tmp_path, fast, broken):
+    """Were TensorBoard to change under a shortcut, the tab would only get slower, unnoticed."""
+    Handmade(tmp_path, ["fc"]).step(3, {"activation_std/fc": 2, "activation_std/other": 1})
+    with tensorboard(tmp_path, f"--load_fast={fast}", before=f"import {broken} = None") as board:
+        board.wait_for(".", "activation_std/other")
+        curves = board.ask("curves", run=".", metric="activation_std", name=["fc", "absent"])
+    assert curves == {"activation_std/fc": {"steps": [3], "values": [2]}}
 
 
 def test_a_broken_tab_does_not_stop_tensorboard(tmp_path):

@@ -34,9 +34,7 @@ class LayersPlugin(TBPlugin):  # type: ignore[misc]
         self._points = points_kept(getattr(context.flags, "samples_per_plugin", None) or {})
         folder = resources.files("hooklog.view.dashboard") / "static"
         self._files = {
-            file.name: file.read_bytes()
-            for file in folder.iterdir()
-            if file.name.rpartition(".")[2] in _CONTENT_TYPES
+            file.name: file.read_bytes() for file in folder.iterdir() if file.name.rpartition(".")[2] in _CONTENT_TYPES
         }
 
     def frontend_metadata(self) -> Any:
@@ -66,9 +64,7 @@ class LayersPlugin(TBPlugin):  # type: ignore[misc]
             body = route(Source(self._provider, context, experiment, self._points), request)
         except RunError as error:
             return Respond(request, str(error), "text/plain", code=400)
-        return Respond(
-            request, body, "application/octet-stream" if isinstance(body, bytes) else "application/json"
-        )
+        return Respond(request, body, "application/octet-stream" if isinstance(body, bytes) else "application/json")
 
 
 def _runs(source: Source, request: Request) -> dict[str, Any]:
@@ -90,9 +86,7 @@ def _run(source: Source, request: Request) -> dict[str, Any]:
         "parameters": [vars(parameter) for parameter in catalog.parameters.values()],
         "findings": [vars(finding) for finding in catalog.findings],
         "metrics": [
-            {**vars(metric), "of_parameters": metric.of_parameters}
-            for metric in metrics
-            if metric.kind != "histogram"
+            {**vars(metric), "of_parameters": metric.of_parameters} for metric in metrics if metric.kind != "histogram"
         ],
         "histograms": [
             {**vars(metric), "of_parameters": metric.of_parameters, "names": catalog.rows(metric)}
@@ -114,9 +108,7 @@ def _pack(grid: Grid) -> bytes:
     with np.errstate(over="ignore", under="ignore"):
         narrow = grid.values.astype("<f4")
     values = narrow if np.array_equal(narrow, grid.values, equal_nan=True) else grid.values.astype("<f8")
-    header = json.dumps(
-        {"names": grid.names, "steps": grid.steps.tolist(), "width": values.itemsize}
-    ).encode()
+    header = json.dumps({"names": grid.names, "steps": grid.steps.tolist(), "width": values.itemsize}).encode()
     # A typed array must start at a multiple of its width.
     header += b" " * (-(len(header) + 4) % 8)
     return len(header).to_bytes(4, "little") + header + values.tobytes() + grid.states.tobytes()
@@ -130,9 +122,7 @@ def _curves(source: Source, request: Request) -> dict[str, Any]:
         if parse_metric(metric) is None:
             raise RunError(f"{metric!r} is not one of hooklog's metrics.")
     found = source.scalars(run, {tags.tag(metric, name) for metric in metrics for name in names})
-    return {
-        tag: {"steps": steps.tolist(), "values": values.tolist()} for tag, (steps, values) in found.items()
-    }
+    return {tag: {"steps": steps.tolist(), "values": values.tolist()} for tag, (steps, values) in found.items()}
 
 
 def _histograms(source: Source, request: Request) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from tensorboard.data.provider import RunTagFilter
 from hooklog import tags
 from hooklog.errors import RunError
 from hooklog.view.catalog import Catalog
+from hooklog.view.dashboard.bulk import read_in_bulk
 from hooklog.view.grid import Points
 
 # What TensorBoard keeps of a scalar unless told otherwise, and the most that the tab asks for.
@@ -18,6 +19,8 @@ _DEFAULT_POINTS, _MOST_POINTS = 1000, 2000
 _MOST_HISTOGRAMS = 500
 # The latest text of a tag is always among those returned. Earlier ones matter only after a resume.
 _MOST_TEXTS = 10
+# The provider makes an object of each point, and a million alive at once keep the garbage collector busy.
+_TAGS_AT_ONCE = 25
 
 
 def points_kept(samples_per_plugin: dict[str, int]) -> int:
@@ -63,8 +66,15 @@ class Source:
         return Catalog(run, decoded, [*scalars, *histograms]), str(sum(map(hash, ends)))
 
     def scalars(self, run: str, wanted: Collection[str]) -> dict[str, Points]:
-        found = self._of_run("read_scalars", "scalars", run, wanted, downsample=self.points)
-        return {tag: _points(points) for tag, points in found.items()}
+        found = read_in_bulk(self._provider, self._experiment, run, wanted, self.points)
+        if found is None:
+            names, found = list(wanted), {}
+            for start in range(0, len(names), _TAGS_AT_ONCE):
+                some = names[start : start + _TAGS_AT_ONCE]
+                answer = self._of_run("read_scalars", "scalars", run, some, downsample=self.points)
+                found |= {tag: _as_arrays(points) for tag, points in answer.items()}
+        kept = {tag: _after_resumes(steps) for tag, (steps, _) in found.items()}
+        return {tag: (steps[kept[tag]], values[kept[tag]]) for tag, (steps, values) in found.items()}
 
     def histograms(self, run: str, tag: str) -> dict[int, NDArray[np.float64]]:
         """Rows of left edge, right edge and count, by step."""
@@ -76,8 +86,6 @@ class Source:
     def _of_run(
         self, method: str, plugin: str, run: str, wanted: Collection[str] | None = None, **options: int
     ) -> dict[str, Any]:
-        if wanted is not None and not wanted:
-            return {}
         only = RunTagFilter(runs=[run], tags=wanted)
         return dict(self._call(method, plugin, run_tag_filter=only, **options).get(run, {}))
 
@@ -95,11 +103,10 @@ def _text(tensor: NDArray[Any]) -> str:
     return first.decode(errors="replace") if isinstance(first, bytes) else str(first)
 
 
-def _points(points: list[Any]) -> Points:
+def _as_arrays(points: list[Any]) -> Points:
     steps = np.fromiter(map(attrgetter("step"), points), np.int64, len(points))
     values = np.fromiter(map(attrgetter("value"), points), np.float64, len(points))
-    kept = _after_resumes(steps)
-    return steps[kept], values[kept]
+    return steps, values
 
 
 def _after_resumes(steps: NDArray[np.int64]) -> NDArray[np.bool_]:

@@ -1,7 +1,7 @@
 // The left side of the heatmap: a bracket for each block, and as many names as there is room for.
 
 import { html, px } from "./dom.js";
-import { plural } from "./numbers.js";
+import { clamp, plural } from "./numbers.js";
 
 const INDENT = 11;
 const LINE = 13;
@@ -36,23 +36,22 @@ export function drawGutter(view, { rowHeight, top, height }, selectedRow, { onFo
 
   const flagged = new Set(view.panels.flatMap(({ marks }) => marks.map(({ row }) => row)));
   const stride = Math.ceil(LINE / rowHeight);
+  const lineHeight = Math.max(LINE, rowHeight);
+  // Where rows are thinner than text, the outermost labels would be cut in half.
+  const topOf = (index) =>
+    stride > 1 ? clamp((index + 0.5) * rowHeight - LINE / 2, 0, height - LINE) : index * rowHeight - top;
   const favored = selectedRow < 0 ? [...flagged] : [selectedRow, ...flagged];
-  const regular = view.rows.map((_, index) => index).filter((index) => index % stride === 0);
+  const regular = view.rows.map((_, index) => index).filter((index) => index % stride === stride >> 1);
   const labelled = [];
   for (const index of [...favored, ...regular].filter((index) => isVisible(index, index + 1))) {
-    if (labelled.every((other) => Math.abs(other - index) >= stride)) labelled.push(index);
+    if (labelled.every((other) => Math.abs(topOf(other) - topOf(index)) > LINE - 1)) labelled.push(index);
   }
 
   const left = px(indent(view.blocks));
-  const lineHeight = Math.max(LINE, rowHeight);
   const labels = labelled
     .sort((a, b) => a - b)
     .map((index) => {
       const row = view.rows[index];
-      const center = (index + 0.5) * rowHeight - top;
-      // Where rows are thinner than text, the outermost labels would be cut in half.
-      const y =
-        stride > 1 ? Math.max(0, Math.min(height - LINE, center - LINE / 2)) : center - lineHeight / 2;
       const marks = [
         index === selectedRow && "selected",
         flagged.has(index) && "flagged",
@@ -63,7 +62,7 @@ export function drawGutter(view, { rowHeight, top, height }, selectedRow, { onFo
         {
           class: ["label", ...marks.filter(Boolean)].join(" "),
           title: row.label,
-          style: { left, top: px(y), height: px(lineHeight) },
+          style: { left, top: px(topOf(index)), height: px(lineHeight) },
           onclick: () => (row.block ? onFold([row.block], false) : onPickRow(index)),
         },
         html("span", { class: "name" }, html("bdi", {}, row.label)),
