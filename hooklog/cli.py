@@ -5,7 +5,6 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from importlib import import_module
 
 from hooklog.documents import KINDS
 from hooklog.errors import ConfigError, HookLogWarning, RunError
@@ -38,9 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     report = commands.add_parser("report", help="print a run's findings and a table of its layers")
-    report.add_argument(
-        "run", metavar="RUN", help="the run's folder or URL, or a folder with one run below it"
-    )
+    report.add_argument("run", metavar="RUN", help="the run's folder or URL, or a folder with one run below it")
     report.add_argument("--json", action="store_true", help="print JSON")
     report.add_argument("--check", action="store_true", help="exit with 1 if the run has a finding")
     report.set_defaults(command=_report)
@@ -89,7 +86,9 @@ def _print(text: str) -> None:
 
 
 def _demo(arguments: argparse.Namespace) -> int:
-    status: int = import_module("hooklog.demo").run(
+    from hooklog.demo import run
+
+    return run(
         lightning=arguments.lightning,
         fault=arguments.fault,
         serve=arguments.serve,
@@ -97,4 +96,3 @@ def _demo(arguments: argparse.Namespace) -> int:
         steps=arguments.steps,
         log_dir=arguments.log_dir,
     )
-    return status

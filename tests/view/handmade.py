@@ -23,10 +23,10 @@ def frame(data):
 class Handmade:
     """One event file. Each call appends one record, which is on disk when the call returns."""
 
-    def __init__(self, folder, layers=(), parameters=(), *, number=0, prefix="", version=1):
+    def __init__(self, folder, layers=(), parameters=(), *, number=0, prefix="", version=1, name=None):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.path = self.folder / f"events.out.tfevents.1700000000.host.1.{number}"
+        self.path = self.folder / (name or f"events.out.tfevents.1700000000.host.1.{number}")
         self.prefix = prefix
         if not self.path.exists():
             self._append(Event(file_version="brain.Event:2"))

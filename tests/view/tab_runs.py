@@ -2,7 +2,11 @@
 
 import math
 
+import torch
 from handmade import Handmade
+from torch import nn
+
+import hooklog
 
 LAYERS = [
     "stem",
@@ -74,6 +78,23 @@ def write_resumed_run(folder):
     return file
 
 
+def train(folder):
+    """Real training, in which the ReLU is switched off at step 20."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with hooklog.watch(model, folder, every=5, strict=True):
+        for step in range(50):
+            if step == 20:
+                nn.init.constant_(model[0].bias, -100)
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(torch.randn(64, 8)), torch.randn(64, 2)).backward()
+            optimizer.step()
+    (path,) = folder.iterdir()
+    # A later file, so that TensorBoard reaches its `done` after the whole run.
+    return Handmade(folder, version=None, name=f"{path.name}.later")
+
+
 def write_runs(root):
     """Each run ends with the tag `done`. The last, `sick`, is the one that the tab opens."""
     markup = Handmade(root / MARKUP_RUN, [MARKUP, "__proto__"])
@@ -88,6 +109,7 @@ def write_runs(root):
     markup.finding("saturation", MARKUP, 0, MARKUP)
     files = [
         markup,
+        train(root / "trained"),
         Handmade(root / "foreign", version=None),
         Handmade(root / "future", version=2),
         Handmade(root / "unsampled"),

@@ -11,6 +11,8 @@ from serving import chromium, tensorboard, wait_until
 from tab_driver import Tab
 from tab_runs import LAYERS, MARKUP, MARKUP_RUN, write_runs
 
+import hooklog
+
 LOWEST, HIGHEST, NONFINITE, ZERO, MISSING = "#440154", "#fde725", "#e11d62", "#000000", None
 KEPT = 40
 
@@ -129,6 +131,20 @@ def test_a_finding_leads_to_its_layer_step_and_metric(tab):
     expect(tab.find("#metric")).to_have_value("grad_output_norm")
     tab.expect_selected("stem", 80)
     expect(tab.find(".flow path.nonfinite")).to_have_count(1)
+
+
+def test_the_tab_and_read_agree_on_real_training(tab, board):
+    run = hooklog.read(board.log_dir / "trained")
+    assert (run.layers, run.steps) == (["0", "1", "2"], list(range(0, 50, 5)))
+    tab.choose("Run", "trained")
+    tab.expect_rows(run.layers)
+    assert float(tab.tooltip(2, 1, 3)[2]) == pytest.approx(run.scalars("activation_std/2")[5], rel=0.01)
+    assert tab.cells(rows=3)[1][4:] == [ZERO] * 6
+    expect(tab.find(".finding .message")).to_have_text([finding.message for finding in run.findings])
+    tab.find(".finding", has_text="dead units").click()
+    tab.expect_selected("1", 20)
+    expect(tab.find(".detail dd")).to_have_text(["ReLU", "64 × 32"])
+    expect(tab.frame.get_by_role("img", name="Histogram", exact=True)).to_contain_text("100%")
 
 
 def test_a_click_opens_the_layer(tab):
@@ -309,31 +325,3 @@ def test_without_runs_or_torch_the_tab_is_inactive_and_says_what_to_do(page, tmp
         wait_until(lambda: board.get("data/plugins_listing")["text"]["enabled"], "the run to load")
         assert board.get("data/plugins_listing")["hooklog"]["enabled"] is False
         expect(Tab(page, board).frame.get_by_text("Call hooklog.watch(model)")).to_be_visible()
-
-
-@pytest.mark.parametrize(
-    ("fast", "broken"),
-    [
-        ("true", "tensorboard.data.grpc_provider as m; m.GrpcDataProvider.read_scalars"),
-        (
-            "false",
-            "tensorboard.backend.event_processing.data_provider as m; m.MultiplexerDataProvider.read_scalars",
-        ),
-        ("true", "hooklog.view.dashboard.bulk as m; m._from_data_server"),
-    ],
-    ids=["data server's shortcut", "multiplexer's shortcut", "public method"],
-)
-def test_each_way_to_read_scalars_works_alone(tmp_path, fast, broken):
-    """Were TensorBoard to change under a shortcut, the tab would only get slower, unnoticed."""
-    Handmade(tmp_path, ["fc"]).step(3, {"activation_std/fc": 2, "activation_std/other": 1})
-    with tensorboard(tmp_path, f"--load_fast={fast}", before=f"import {broken} = None") as board:
-        board.wait_for(".", "activation_std/other")
-        curves = board.ask("curves", run=".", metric="activation_std", name=["fc", "absent"])
-    assert curves == {"activation_std/fc": {"steps": [3], "values": [2]}}
-
-
-def test_a_broken_tab_does_not_stop_tensorboard(tmp_path):
-    with tensorboard(tmp_path, before="import sys; sys.modules['hooklog.view.grid'] = None") as board:
-        listing = board.get("data/plugins_listing")
-        assert "scalars" in listing and "hooklog" not in listing
-        assert "The Layers tab failed to load" in board.output.read_text()

@@ -3,7 +3,7 @@
 import { BORROWED, NONFINITE } from "./api.js";
 import { html, px, replace } from "./dom.js";
 import { drawGutter, gutterWidth } from "./gutter.js";
-import { clamp, formatValue, nearest } from "./numbers.js";
+import { clamp, formatValue, nearest, stepTicks } from "./numbers.js";
 import { bandAt, bandOf, bands, gridRows, paint, standout } from "./paint.js";
 
 const TALL_ROW = 20;
@@ -115,14 +115,10 @@ export class Heatmap {
       overlay,
       steps.length === 0 && html("p", { class: "absent" }, "This run did not record this metric."),
     );
-    const least = (steps.length * TICK_SPACING) / width;
-    const decade = 10 ** Math.max(0, Math.floor(Math.log10(least)));
-    const stride = decade * ([1, 2, 5].find((factor) => factor * decade >= least) ?? 10);
-    const ticks = steps.flatMap((step, column) => {
-      const x = ((column + 0.5) * width) / steps.length;
-      if (column % stride || x > width - 4 * String(step).length) return [];
-      return html("span", { style: { left: px(x) } }, String(step));
-    });
+    const ticks = stepTicks(steps, Math.max(1, Math.floor(width / TICK_SPACING)))
+      .map(({ step, column }) => ({ text: String(step), x: ((column + 0.5) * width) / steps.length }))
+      .filter(({ text, x }) => x < width - 4 * text.length)
+      .map(({ text, x }) => html("span", { style: { left: px(x) } }, text));
     const element = html(
       "div",
       { class: `panel run-${index}`, style: { width: px(width), marginLeft: px(index ? PANEL_GAP : 0) } },
