@@ -14,23 +14,23 @@ _FACTOR = {"check": checks.number(lambda value: value > 1, "a factor above 1")}
 class Thresholds:
     """Set through `diagnose={"dead_units": 0.9}`."""
 
-    dead_units: float = field(default=0.75, metadata=_SHARE)
+    dead_units: float = field(default=0.7, metadata=_SHARE)
     """Share of a layer's units that are off."""
 
     dead_units_rise: float = field(default=0.35, metadata=_SHARE)
-    """Rise in that share since the layer's first sample, once most units are off."""
+    """Rise in that share since the layer's first sample, once 60% are off."""
 
     saturation: float = field(default=0.75, metadata=_SHARE)
-    """Share of a tanh's or sigmoid's values within 1% of its ends."""
+    """Share of a tanh's or sigmoid's values within 0.01 of its ends."""
 
     vanishing_gradient: float = field(default=1e4, metadata=_FACTOR)
     """Factor by which the gradient shrinks on its way back to the first layers."""
 
-    exploding_gradient: float = field(default=100.0, metadata=_FACTOR)
-    """Factor by which a gradient exceeds its own history. Across depth, ten times this."""
+    exploding_gradient: float = field(default=30.0, metadata=_FACTOR)
+    """Factor by which a gradient exceeds its own history or the layers after it. Over the whole depth, its square."""
 
     exploding_activation: float = field(default=30.0, metadata=_FACTOR)
-    """Factor by which an output exceeds its own history. Across depth, see docs/findings.md."""
+    """Factor by which an output exceeds its own history or the layers before it. Over the whole depth, its square."""
 
     fp16_limit: float = field(default=0.5, metadata=_SHARE)
     """Share of the largest float16 value that a float16 output may reach."""

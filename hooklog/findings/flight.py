@@ -1,4 +1,4 @@
-"""The flight recorder's ring of latest steps, and the check that makes an incident of one.
+"""The flight recorder's ring of latest steps, and the checks that make an incident of one.
 
 It runs on the training thread as each step's row lands, so that the very next step can be sampled in full.
 """
@@ -10,12 +10,14 @@ from dataclasses import dataclass, replace
 from hooklog.config import Thresholds
 from hooklog.documents import Finding
 from hooklog.figures.readings import Channel
-from hooklog.figures.records import Report
-from hooklog.findings import nonfinite
-from hooklog.findings.origins import forward_origin, gradient_origin
+from hooklog.figures.records import Output, Report, Role
+from hooklog.findings import exploding_activations, exploding_gradients, nonfinite
+from hooklog.findings.origins import Origin, forward_origin, gradient_origin
+from hooklog.findings.trace import pull
 
 _COMPARED_STEPS = 20
 _LEAST_COMPARED_STEPS = 3
+_WHERE_TO_LOOK = "The steps that led to it are under the flight_ tags."
 
 
 @dataclass(slots=True)
@@ -40,17 +42,19 @@ class FlightLog:
         self._steps, self._limits = steps, limits
         self._ring: deque[FlightRow] = deque(maxlen=max(steps + 1, _COMPARED_STEPS))
         self._peaks: deque[float] = deque(maxlen=_COMPARED_STEPS)
-        self._largest_peak = 0.0
+        self._pulls: deque[float] = deque(maxlen=_COMPARED_STEPS)
+        self._largest_pull = self._largest_at_head = 0.0
         self._is_nonfinite = False
 
     def add(self, report: Report) -> Incident | None:
         facts = report.facts
-        gradients = {} if report.overflowed else report.norms[Channel.OUTPUT_GRAD_NORM]
+        is_skipped = report.overflowed and not nonfinite.overflows_at_any_scale(report)
+        gradients = {} if is_skipped else report.norms[Channel.OUTPUT_GRAD_NORM]
         row = FlightRow(facts.step, facts.wall_time, report.norms[Channel.OUTPUT_NORM], gradients)
         finding = self._find_nonfinite(report, row)
         was_nonfinite, self._is_nonfinite = self._is_nonfinite, finding is not None
         if finding is None:
-            finding = self._find_spike(report, row)
+            finding = self._find_spike(facts.outputs, row)
         self._ring.append(row)
         if finding is None or was_nonfinite:
             return None
@@ -60,72 +64,101 @@ class FlightLog:
         gradients_are_finite = math.isfinite(sum(row.gradients.values()))
         if gradients_are_finite and math.isfinite(sum(row.activations.values())):
             return None
-        before = self._ring[-1].activations if self._ring else {}
         names = [name for name in report.facts.outputs if name in row.activations]
-        # A norm cannot tell a mask's -inf from an overflow. An inf counts if it is new, and does harm.
-        does_harm = report.overflowed or not gradients_are_finite
-        new_inf = [
-            math.isinf(row.activations[name]) and (math.isfinite(before.get(name, math.inf)) or self._is_nonfinite)
-            for name in names
-        ]
-        poisoned = [math.isnan(row.activations[name]) or (does_harm and is_new) for name, is_new in zip(names, new_inf)]
-        position = forward_origin(
-            poisoned,
-            [math.isinf(row.activations[name]) and not math.isinf(before.get(name, 0.0)) for name in names],
-        )
+        position = self._first_nonfinite(names, row, does_harm=report.overflowed or not gradients_are_finite)
         if position is None and gradients_are_finite:
             return None
-        when = f"All was finite at step {self._ring[-1].step}." if self._ring else "This is the first step."
         inputs = report.norms[Channel.MODEL_INPUT_NORM].values()
-        if any(math.isnan(norm) or (math.isinf(norm) and position == 0) for norm in inputs):
+        if position is None:
+            broken = {name for name, norm in row.gradients.items() if not math.isfinite(norm)}
+            layer, place = _origin(report.facts.outputs, row, broken)
+            evidence = f"Outputs are finite, but the gradient turns non-finite {place}. {nonfinite.CHECK_THE_BACKWARD}"
+        elif any(math.isnan(norm) or (math.isinf(norm) and position == 0) for norm in inputs):
             layer, evidence = nonfinite.INPUT, f"The model's input is non-finite. {nonfinite.CHECK_THE_DATA}"
-        elif position is not None:
-            layer = names[position]
+        else:
+            layer = _name_of(report.facts.outputs, names[position])
             evidence = (
                 "Its output is the first to be non-finite, from its forward or its parameters. "
                 f"{nonfinite.CHECK_THE_FORWARD}"
             )
-        else:
-            layer, place = _origin(
-                report, row, [name for name, norm in row.gradients.items() if not math.isfinite(norm)]
-            )
-            evidence = f"Outputs are finite, but the gradient turns non-finite {place}. {nonfinite.CHECK_THE_BACKWARD}"
+        when = f"All was finite at step {self._ring[-1].step}." if self._ring else "This is the first step."
         return Finding(nonfinite.KIND, layer, row.step, f"{evidence} {when} {_WHERE_TO_LOOK}")
 
-    def _find_spike(self, report: Report, row: FlightRow) -> Finding | None:
-        outputs = report.facts.outputs
-        # A loss's own gradient is always 1.
-        gradients = {name: norm for name, norm in row.gradients.items() if name in outputs and outputs[name].shape}
-        if not gradients:
+    def _first_nonfinite(self, names: list[str], row: FlightRow, does_harm: bool) -> int | None:
+        """A norm cannot tell a mask's -inf from an overflow. So an inf counts if it is new, and does harm."""
+        before = self._ring[-1].activations if self._ring else {}
+        poisoned, unusual = [], []
+        for name in names:
+            norm, earlier = row.activations[name], before.get(name)
+            is_new = self._is_nonfinite or (earlier is not None and math.isfinite(earlier))
+            poisoned.append(math.isnan(norm) or (math.isinf(norm) and is_new and does_harm))
+            unusual.append(math.isinf(norm) and (is_new or earlier is None))
+        return forward_origin(poisoned, unusual)
+
+    def _find_spike(self, outputs: dict[str, Output], row: FlightRow) -> Finding | None:
+        body = _body(outputs, row)
+        if not body:
             return None
-        peak, recent, largest = max(gradients.values()), list(self._peaks), self._largest_peak
+        head, factor = body[-1], self._limits.exploding_gradient
+        peak, at_head = max(map(row.gradients.__getitem__, body)), row.gradients[head]
+        now, finding = pull(at_head, outputs[head]), None
+        if len(self._peaks) >= _LEAST_COMPARED_STEPS and 0 < factor * max(self._peaks) <= peak:
+            recent = max(self._pulls)
+            is_from_within = peak / max(self._peaks) * recent >= factor * now and peak > 2 * self._largest_at_head
+            if is_from_within or exploding_gradients.is_loss_spike(now, recent, self._largest_pull, factor**0.5):
+                finding = self._explain_spike(outputs, row, body, peak)
         self._peaks.append(peak)
-        self._largest_peak = max(largest, peak)
-        # Every step is compared, not one in fifty, so less is needed to stand out than between samples.
-        factor = self._limits.exploding_gradient / 4
-        if len(recent) < _LEAST_COMPARED_STEPS or peak <= 2 * largest or not 0 < factor * max(recent) <= peak:
-            return None
-        usual = {name: max(old.gradients.get(name, 0.0) for old in self._ring) for name in gradients}
-        growths = {name: norm / usual[name] for name, norm in gradients.items() if usual[name]}
-        least = max(growths.values(), default=0.0) ** 0.5
-        layer, place = _origin(
-            report, row, [name for name, growth in growths.items() if growth >= least] or list(gradients)
+        self._pulls.append(now)
+        self._largest_pull, self._largest_at_head = max(self._largest_pull, now), max(self._largest_at_head, at_head)
+        return finding
+
+    def _explain_spike(self, outputs: dict[str, Output], row: FlightRow, body: list[str], peak: float) -> Finding:
+        evidence = (
+            f"The largest output gradient is {peak:.3g}, against at most {max(self._peaks):.3g} in the "
+            f"{len(self._peaks)} steps before."
         )
-        message = (
-            f"The largest output gradient is {peak:.3g}, against at most {max(recent):.3g} in the {len(recent)} steps "
-            f"before. It first grows {place}. Check that batch, and try gradient clipping. {_WHERE_TO_LOOK}"
-        )
-        return Finding("exploding_gradient", layer, row.step, message)
+        grown = _growths(row.activations, [old.activations for old in self._ring], list(outputs))
+        if max(grown.values(), default=0.0) >= self._limits.exploding_activation:
+            name = _most_grown(grown)[0]
+            message = f"Its output has grown {grown[name]:,.0f}-fold, and is the first to do so. {evidence}"
+            message = f"{message} {exploding_activations.ADVICE} {_WHERE_TO_LOOK}"
+            return Finding(exploding_activations.KIND, _name_of(outputs, name), row.step, message)
+        grown = _growths(row.gradients, [old.gradients for old in self._ring], body)
+        layer, place = _origin(outputs, row, set(_most_grown(grown) or body))
+        message = f"{evidence} It first grows {place}. {exploding_gradients.ADVICE} {_WHERE_TO_LOOK}"
+        return Finding(exploding_gradients.KIND, layer, row.step, message)
 
 
-_WHERE_TO_LOOK = "The steps that led to it are under the flight_ tags."
+def _body(outputs: dict[str, Output], row: FlightRow) -> list[str]:
+    """The outputs with a gradient, without the softmax or loss at the end, whose gradients swing in any run."""
+    names = [name for name, output in outputs.items() if output.shape and name in row.gradients]
+    for index in reversed(range(len(names))):
+        if outputs[names[index]].layer.role is Role.AFFINE:
+            return names[: index + 1]
+    return names
 
 
-def _origin(report: Report, row: FlightRow, affected: list[str]) -> tuple[str, str]:
-    outputs, chosen = report.facts.outputs, set(affected)
+def _growths(now: dict[str, float], earlier: list[dict[str, float]], names: list[str]) -> dict[str, float]:
+    usual = {name: max(norms.get(name, 0.0) for norms in earlier) for name in names if name in now}
+    return {name: now[name] / norm for name, norm in usual.items() if 0 < norm < math.inf and now[name] < math.inf}
+
+
+def _most_grown(growths: dict[str, float]) -> list[str]:
+    least = max(growths.values(), default=0.0) ** 0.5
+    return [name for name, growth in growths.items() if growth >= least]
+
+
+def _name_of(outputs: dict[str, Output], name: str) -> str:
+    layer = outputs[name].layer.name
+    return layer if layer in outputs else name
+
+
+def _origin(outputs: dict[str, Output], row: FlightRow, affected: set[str]) -> Origin:
     names = [name for name in outputs if name in row.gradients]
-    last = max((index for index, name in enumerate(names) if name in chosen), default=None)
+    last = max((index for index, name in enumerate(names) if name in affected), default=None)
     if last is None:
-        return gradient_origin(affected[0], None)
-    after = names[last + 1] if last + 1 < len(names) else None
-    return gradient_origin(names[last], None if after is None else (after, outputs[after].layer))
+        return gradient_origin(min(affected), None)
+    layer = outputs[names[last]].layer
+    after = next((name for name in names[last + 1 :] if outputs[name].layer != layer), None)
+    consumer = None if after is None else (_name_of(outputs, after), outputs[after].layer)
+    return gradient_origin(_name_of(outputs, names[last]), consumer)

@@ -1,24 +1,23 @@
 """Trace a fault back to the layer where it starts. Samples and the flight recorder share this."""
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from hooklog.figures.records import Layer
+import numpy as np
+
+from hooklog.figures.records import Layer, Role
+from hooklog.figures.summary import Summary
+from hooklog.findings.trace import Row, Trace, is_inside
+
+# Not PyTorch's own, but as harmless.
+_LIBRARY_LAYERS = ("Conv1D", "Activation", "RMSNorm", "T5LayerNorm")
 
 
-def gradient_origin(
-    last_affected: str, consumer: tuple[str, Layer] | None, consumer_is_odd: bool = False
-) -> tuple[str, str]:
-    """The layer to name, and the place in words.
-
-    A backward meets a fault first at the output of `last_affected`, so it arose in the layer that ran next or
-    in code between the two. PyTorch's own layers only pass gradients on, unless their forward is odd as well.
-    """
-    if consumer is None:
-        return last_affected, f"in the loss or other code after {last_affected}"
-    name, layer = consumer
-    if layer.stock and not consumer_is_odd:
-        return last_affected, f"between {last_affected} and {name} (a function or hook on that output)"
-    return name, f"in the backward of {name}, or in code between {last_affected} and it"
+class Origin(NamedTuple):
+    layer: str
+    place: str
+    """In words that follow a verb: "between a and b"."""
 
 
 def forward_origin(poisoned: Sequence[bool], nonfinite: Sequence[bool]) -> int | None:
@@ -27,3 +26,54 @@ def forward_origin(poisoned: Sequence[bool], nonfinite: Sequence[bool]) -> int |
     while position and nonfinite[position - 1]:
         position -= 1
     return position
+
+
+def gradient_origin(affected: str, consumer: tuple[str, Layer] | None, consumer_is_odd: bool = False) -> Origin:
+    """A backward meets a fault first at the output of `affected`.
+
+    So it arose in the layer that ran next, or in code between the two. A layer of a known kind only passes
+    gradients on, unless its other figures are odd as well.
+    """
+    if consumer is None:
+        return Origin(affected, f"in the loss or other code after {affected}")
+    name, layer = consumer
+    if is_inside(affected, layer.name):
+        return Origin(affected, f"in the code of {name} that follows {affected}")
+    is_known = layer.stock or layer.class_name.endswith(_LIBRARY_LAYERS)
+    if is_known and not consumer_is_odd:
+        return Origin(affected, f"between {affected} and {name} (in a function or hook on that output)")
+    return Origin(name, f"in the backward of {name}, or in code between {affected} and it")
+
+
+def origin_of_change(trace: Trace, row: Row, factor: float) -> Origin:
+    """Where the gradient was multiplied by about `factor`, given that `row` is the last to show it."""
+    consumer = trace.consumer_of(row)
+    if consumer is None:
+        return gradient_origin(trace.name_of(row), None)
+    is_odd = _scales_forward_too(row.summary, consumer.summary, factor) or _is_unstable(trace, consumer, factor)
+    return gradient_origin(trace.name_of(row), (trace.name_of(consumer), consumer.layer), is_odd)
+
+
+def _scales_forward_too(given: Summary | None, made: Summary | None, factor: float) -> bool:
+    """Weights that are far too large or small act alike in both directions."""
+    if given is None or made is None:
+        return False
+    if factor > 1:
+        return made.std > min(30, factor**0.5) * given.std
+    return made.std < max(1 / 30, factor**0.5) * given.std or (_is_bias_alone(made) and not _is_bias_alone(given))
+
+
+def _is_bias_alone(summary: Summary) -> bool:
+    """A layer that ignores its input repeats the same few values for every example."""
+    values = summary.draw[summary.draw != 0]
+    if not summary.std > 0:
+        return True
+    return 4 * np.unique(np.round(values / summary.std, 3)).size < min(values.size, 2000)
+
+
+def _is_unstable(trace: Trace, row: Row, factor: float) -> bool:
+    """A recurrence that blows a gradient up does so for its own weights too."""
+    if factor < 1 or row.layer.role is Role.AFFINE or row.summary is None:
+        return False
+    most = (row.gradient or 0.0) * row.summary.rms * math.sqrt(row.summary.size)
+    return max(trace.parameter_gradients_of(row.layer), default=0.0) > most

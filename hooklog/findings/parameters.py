@@ -1,89 +1,121 @@
-"""Rules on parameters that do not train: no gradient reaches them, or no optimizer holds them."""
+"""Parameters that do not train: no gradient reaches them, or no optimizer holds them."""
 
 import re
 from collections.abc import Iterable, Iterator
 
 from hooklog.config import Thresholds
+from hooklog.findings.origins import origin_of_change
 from hooklog.findings.trace import Symptom, Trace
 from hooklog.problems import listed
 
-# A module that never runs may be another task's head, so it is given longer.
-_PATIENCE_FOR_IDLE = 5
+# What never runs, or has rested before, may serve another task. It is given this many times longer.
+_LONGER = 5
 _ONE_OF_MANY = re.compile(r"expert|(^|\.)\d+(\.|$)", re.IGNORECASE)
+# Zero-initialised layers wake one after the other, a step each, and the first step of a warm-up moves nothing.
+_STEPS_TO_WAKE = 10
+
+_CUT_OFF = (
+    "It runs, but no gradient reaches {names}. Look after it for a detach(), a no_grad block or an output that the "
+    "loss does not use; freeze it if that is intended."
+)
+_UNUSED = "No gradient has reached {names} in any sample. Use it in the forward, or remove or freeze it."
+_ORPHANED = (
+    "Gradients reach {names}, which no optimizer holds. Build the optimizer after adding or replacing layers, or "
+    "freeze it if that is intended."
+)
 
 
 class _Streaks:
-    """For how many samples in a row each name has come up, and since which step."""
+    """Parameters that have come up in several samples in a row."""
 
-    def __init__(self) -> None:
-        self.streaks: dict[str, tuple[int, int]] = {}
+    def __init__(self, kind: str, message: str, patience: int) -> None:
+        self._kind, self._message, self._patience = kind, message, patience
+        self._streaks: dict[str, tuple[int, int]] = {}
+        self._reported: set[str] = set()
+        self._rested: set[str] = set()
 
-    def advance(self, names: Iterable[str], step: int) -> None:
-        before = self.streaks
-        self.streaks = {name: (before[name][0] + 1, before[name][1]) if name in before else (1, step) for name in names}
+    def advance(self, trace: Trace, names: Iterable[str]) -> Iterator[Symptom]:
+        before = self._streaks
+        now = {name: (before[name][0] + 1, before[name][1]) if name in before else (1, trace.step) for name in names}
+        self._streaks = now
+        self._rested.update(before.keys() - now.keys())
+        due = [
+            name
+            for name, (count, _) in now.items()
+            if name not in self._reported and count >= self._patience * (_LONGER if name in self._rested else 1)
+        ]
+        if due:
+            self._reported.update(now)
+            yield self._symptom(trace, due)
 
-    def lasting(self, samples: int) -> list[str]:
-        return [name for name, (count, _) in self.streaks.items() if count >= samples]
+    def _symptom(self, trace: Trace, names: list[str]) -> Symptom:
+        layers = {name: trace.report.facts.parameters[name].layer for name in names}
+        positions = {row.layer.name: row.position for row in trace.rows}
+        # A cut in the graph lies after the last layer that it starves.
+        names.sort(key=lambda name: positions.get(layers[name], -1), reverse=self._kind == "no_gradient")
+        layer, (count, since) = layers[names[0]], self._streaks[names[0]]
+        message = f"{self._message.format(names=listed(names))} This has held for {count} samples."
+        return Symptom(self._kind, layer, positions.get(layer, -1), message, since)
 
 
-class ParameterRules:
-    def __init__(self) -> None:
-        self._cut_off, self._idle, self._orphans = _Streaks(), _Streaks(), _Streaks()
+class NoGradient:
+    def __init__(self, limits: Thresholds) -> None:
+        self._cut_off = _Streaks("no_gradient", _CUT_OFF, limits.patience)
+        self._unused = _Streaks("no_gradient", _UNUSED, limits.patience * _LONGER)
         self._ever_reached: set[str] = set()
-        self._reported: set[tuple[str, str]] = set()
 
-    def __call__(self, trace: Trace, limits: Thresholds) -> Iterator[Symptom]:
+    def __call__(self, trace: Trace) -> Iterator[Symptom]:
         facts = trace.report.facts
         if not trace.parameter_gradients and not facts.unreached:
             return
-        self._ever_reached.update(trace.parameter_gradients.keys() - facts.unreached)
-        unreached = [name for name in facts.parameters if name in facts.unreached] if facts.unreached else []
-        ran = {output.layer.name for output in facts.outputs.values()} if unreached else set()
-        # A seldom-used expert does not run, or runs on no tokens. A layer behind a detach runs.
-        self._cut_off.advance((name for name in unreached if _has_run(trace, name, ran)), trace.step)
-        idle = (name for name in unreached if name not in self._ever_reached and not _ONE_OF_MANY.search(name))
-        self._idle.advance(idle, trace.step)
-        self._orphans.advance((name for name in facts.parameters if name in facts.orphans), trace.step)
+        reached = trace.parameter_gradients.keys() - facts.unreached
+        self._ever_reached |= reached
+        cut_off, unused = [], []
+        if facts.unreached:
+            # A seldom-used expert does not run, or runs on no tokens. A layer behind a detach runs.
+            ran = {row.layer.name for row in trace.rows}
+            # MultiheadAttention uses its `out_proj` without calling it.
+            ran |= {f"{name}.out_proj" for name in ran}
+            # A layer that trains may hold a spare parameter, such as a mask token.
+            training = {facts.parameters[name].layer for name in reached}
+            for name in (name for name in facts.parameters if name in facts.unreached):
+                layer, is_spare = facts.parameters[name].layer, name not in self._ever_reached
+                if layer in ran and not (is_spare and layer in training):
+                    cut_off.append(name)
+                elif is_spare and not _ONE_OF_MANY.search(name):
+                    unused.append(name)
+        yield from self._cut_off.advance(trace, cut_off)
+        yield from self._unused.advance(trace, unused)
 
-        yield from self._report(
-            trace,
-            "no_gradient",
-            self._cut_off,
-            limits.patience,
-            "It runs, but no gradient reaches {names}. Look after it for a detach(), a no_grad block or an output "
-            "that the loss does not use; freeze it if that is intended.",
-        )
-        yield from self._report(
-            trace,
-            "no_gradient",
-            self._idle,
-            limits.patience * _PATIENCE_FOR_IDLE,
-            "No gradient has ever reached {names}, and it has not been seen to run. Call it, or remove or freeze it.",
-        )
-        yield from self._report(
-            trace,
-            "not_updated",
-            self._orphans,
-            limits.patience,
-            "Gradients reach {names}, which no optimizer holds. Build the optimizer after adding or replacing "
-            "layers, or freeze it if that is intended.",
-        )
 
-    def _report(self, trace: Trace, kind: str, streaks: _Streaks, patience: int, message: str) -> Iterator[Symptom]:
-        names = [name for name in streaks.lasting(patience) if (kind, name) not in self._reported]
-        if not names:
+class ZeroGradient:
+    """The graph is whole, but all that comes back to the first layers is zeros."""
+
+    def __init__(self, limits: Thresholds) -> None:
+        self._patience = limits.patience
+        self._samples = self._since = 0
+
+    def __call__(self, trace: Trace) -> Iterator[Symptom]:
+        count = next((index for index, gradient in enumerate(trace.gradients) if gradient), None)
+        if count is None:
             return
-        self._reported.update((kind, name) for name in names)
-        layers = {name: trace.report.facts.parameters[name].layer for name in names}
-        positions = {row.output.layer.name: row.position for row in trace.rows}
-        # A cut in the graph lies after the last layer that it starves.
-        names.sort(key=lambda name: positions.get(layers[name], -1), reverse=kind == "no_gradient")
-        count, since = streaks.streaks[names[0]]
-        text = f"{message.format(names=listed(names))} This has held for {count} samples."
-        yield Symptom(kind, layers[names[0]], positions.get(layers[names[0]], -1), text, since)
+        self._samples, self._since = (self._samples + 1 if count else 0), (self._since if self._samples else trace.step)
+        if self._samples >= self._patience and trace.step - self._since >= _STEPS_TO_WAKE:
+            row = trace.graded[count - 1]
+            layer, place = origin_of_change(trace, row, 0.0)
+            message = (
+                f"The gradient at {row.name} and every layer before it is exactly zero. It is lost {place}. Look "
+                f"there for a rounding, a sign, a clamp or a factor of zero. This has held for {self._samples} samples."
+            )
+            yield Symptom("no_gradient", layer, row.position, message, self._since)
 
 
-def _has_run(trace: Trace, name: str, ran: set[str]) -> bool:
-    layer = trace.report.facts.parameters[name].layer
-    # MultiheadAttention uses its `out_proj` without calling it.
-    return layer in ran or (layer.endswith(".out_proj") and layer.removesuffix(".out_proj") in ran)
+class NotUpdated:
+    def __init__(self, limits: Thresholds) -> None:
+        self._orphans = _Streaks("not_updated", _ORPHANED, limits.patience)
+
+    def __call__(self, trace: Trace) -> Iterator[Symptom]:
+        facts = trace.report.facts
+        if trace.parameter_gradients or facts.orphans:
+            names = [name for name in facts.parameters if name in facts.orphans] if facts.orphans else []
+            yield from self._orphans.advance(trace, names)

@@ -1,0 +1,122 @@
+"""An output is far larger than it used to be or than all before it, or is about to overflow float16."""
+
+import statistics
+from collections.abc import Iterator
+
+import numpy as np
+
+from hooklog.config import Thresholds
+from hooklog.figures.readings import Channel
+from hooklog.findings.trace import Recent, Row, Symptom, Trace
+
+KIND = "exploding_activation"
+ADVICE = "Try a lower learning rate, a smaller initialisation or a normalisation layer there."
+
+_FLOAT16_MAX = 65504.0
+# Small outputs grow many times over in healthy training, so growth counts from these sizes at the least.
+_SETTLED_FLOOR, _FLOOR = 0.1, 1.0
+_SAMPLES_TO_SETTLE = 3
+
+_Found = tuple[Row, str] | None
+
+
+class ExplodingActivations:
+    def __init__(self, limits: Thresholds) -> None:
+        self._factor, self._float16_limit = limits.exploding_activation, limits.fp16_limit * _FLOAT16_MAX
+        self._recent = Recent()
+        self._first_pull = 0.0
+
+    def __call__(self, trace: Trace) -> Iterator[Symptom]:
+        self._first_pull = self._first_pull or trace.pull
+        # The root mean square, capped by the maximum so that a mask's huge negative values do not count.
+        sizes = {
+            row.name: min(summary.rms, max(summary.high, 0.0))
+            for row in trace.body
+            if (summary := row.summary) is not None and summary.has_statistics and "float" in row.output.dtype
+        }
+        large = [row for row in trace.body if sizes.get(row.name, 0.0) >= self._factor * _SETTLED_FLOOR]
+        found = self._against_history(trace, large, sizes) or self._across_depth(trace, large, sizes)
+        if found is None:
+            # An explosion must not become the usual size: it explains other symptoms for as long as it lasts.
+            self._recent.add(sizes)
+        if found := found or self._near_float16_limit(trace):
+            yield Symptom(KIND, trace.name_of(found[0]), found[0].position, found[1])
+
+    @property
+    def _target_size(self) -> float:
+        """A regression's outputs rightly grow until they are as large as its first errors."""
+        return max(_FLOOR, self._first_pull / 2)
+
+    def _against_history(self, trace: Trace, large: list[Row], sizes: dict[str, float]) -> _Found:
+        suspects = [row for row in large if _has_grown(row, sizes, self._usual(row), self._factor)]
+        if not suspects:
+            return None
+        rows = [row for row in trace.body if row.name in sizes]
+        growths = [sizes[row.name] / self._usual(row) for row in rows]
+        first = next(index for index, growth in enumerate(growths) if growth >= max(growths) ** 0.5)
+        row = rows[first]
+        is_alone = growths[first] >= self._factor / 3 * max([1.0, *growths[:first]])
+        if not (is_alone and self._has_jumped(trace, row, suspects, sizes)) and not self._has_run_away(
+            trace, suspects, sizes
+        ):
+            return None
+        usual = statistics.median(self._recent.of(row.name))
+        where = "It is the first layer: check the data too." if not first else "No layer before it has grown so."
+        return row, f"Its output has grown to about {sizes[row.name]:.3g} from a usual {usual:.3g}. {where} {ADVICE}"
+
+    def _usual(self, row: Row) -> float:
+        history = self._recent.of(row.name)
+        return max(statistics.median(history), _SETTLED_FLOOR) if history else float("inf")
+
+    def _has_jumped(self, trace: Trace, row: Row, suspects: list[Row], sizes: dict[str, float]) -> bool:
+        """One layer has grown by itself, which learning hardly ever does."""
+        history = self._recent.of(row.name)
+        is_settled = len(history) >= _SAMPLES_TO_SETTLE and max(history) < 3 * min(history[-_SAMPLES_TO_SETTLE:])
+        if is_settled and row is not trace.body[-1]:
+            return True
+        return any(sizes[suspect.name] >= self._factor * self._target_size for suspect in suspects)
+
+    def _has_run_away(self, trace: Trace, suspects: list[Row], sizes: dict[str, float]) -> bool:
+        """Many layers have grown together. So they do in learning, but then the loss lets go."""
+        is_learning = trace.pull < 0.8 * self._first_pull
+        factor = self._factor * (10 if is_learning else 1)
+        return any(_has_grown(row, sizes, max(self._usual(row), self._target_size), factor) for row in suspects)
+
+    def _across_depth(self, trace: Trace, large: list[Row], sizes: dict[str, float]) -> _Found:
+        if not large:
+            return None
+        inputs = [given.rms for given in trace.report.values[Channel.MODEL_INPUT].values() if given.has_statistics]
+        rows = [row for row in trace.body if row.name in sizes]
+        start = largest = max(self._target_size, inputs[0] if inputs else min(sizes[rows[0].name], self._factor))
+        for row in rows:
+            # Without weights or a gradient it may be a table of positions or the like.
+            is_computed = row.gradient is not None or row.layer.name in trace.weighted
+            is_new = row.name not in self._recent.latest
+            if is_new and is_computed and _has_grown(row, sizes, largest, self._factor):
+                size = sizes[row.name]
+                return row, f"Its output is about {size:.3g}, and nothing before it exceeds {largest:.3g}. {ADVICE}"
+            largest = max(largest, sizes[row.name])
+        # A residual stream may grow a thousandfold, and is normalised before the head.
+        if not _has_grown(rows[-1], sizes, start, self._factor**2):
+            return None
+        row = next(row for row in rows if sizes[row.name] > self._factor**0.5 * start)
+        return row, f"From here on, outputs grow with depth from about {start:.3g} to {largest:.3g}. {ADVICE}"
+
+    def _near_float16_limit(self, trace: Trace) -> _Found:
+        for row in trace.rows:
+            if row.output.dtype == "float16" and row.summary is not None:
+                is_mask = row.summary.low < -0.98 * _FLOAT16_MAX
+                peak = row.summary.high if is_mask else row.summary.peak
+                if peak >= self._float16_limit:
+                    return row, (
+                        f"Its float16 output reaches {peak:,.0f}, and overflows at 65,504. Try bfloat16, or scale "
+                        "it down."
+                    )
+        return None
+
+
+def _has_grown(row: Row, sizes: dict[str, float], base: float, factor: float) -> bool:
+    """The bulk must have grown too: healthy transformers hold a few values a thousand times the rest."""
+    if row.summary is None or sizes[row.name] < factor * base:
+        return False
+    return float(np.mean(np.abs(row.summary.draw) >= factor * base / 2)) >= 0.05

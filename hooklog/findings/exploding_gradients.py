@@ -1,0 +1,119 @@
+"""A gradient is far larger than it used to be, or than at the layers after it."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+from hooklog.config import Thresholds
+from hooklog.findings.origins import gradient_origin, origin_of_change
+from hooklog.findings.trace import Recent, Row, Symptom, Trace
+
+KIND = "exploding_gradient"
+ADVICE = "Try gradient clipping or a lower learning rate, and check that batch."
+
+_SAMPLES_TO_SETTLE = 3
+# Half the pull of a batch that a classifier gets all wrong.
+_ORDINARY_PULL = 0.7
+
+
+def is_loss_spike(pull: float, recent: float, largest: float, factor: float) -> bool:
+    """Late in training a hard batch pulls many times harder than the last, yet no harder than the first did."""
+    return 0 < factor * recent <= pull and pull > 2 * max(largest, _ORDINARY_PULL)
+
+
+class ExplodingGradients:
+    def __init__(self, limits: Thresholds) -> None:
+        self._factor = limits.exploding_gradient
+        self._rises, self._pulls, self._parameters = Recent(), Recent(), Recent()
+        self._largest_pull = self._largest_at_head = self._largest_of_parameters = 0.0
+
+    def __call__(self, trace: Trace) -> Iterator[Symptom]:
+        # How far each gradient stands above all later ones. That ratio holds still while a model converges.
+        ceilings = list(accumulate(reversed(trace.gradients), max))[-2::-1]
+        rises = {row.name: own / later for row, own, later in zip(trace.graded, trace.gradients, ceilings) if later}
+        symptom = (
+            self._from_the_loss(trace)
+            or self._at_one_layer(trace, rises)
+            or self._across_depth(trace)
+            or self._in_a_parameter(trace)
+        )
+        if symptom is not None:
+            yield symptom
+            return
+        self._rises.add(rises)
+        self._parameters.add(trace.parameter_gradients)
+        self._largest_of_parameters = max([self._largest_of_parameters, *trace.parameter_gradients.values()])
+        if trace.graded:
+            self._pulls.add({trace.graded[-1].name: trace.pull})
+            self._largest_pull = max(self._largest_pull, trace.pull)
+            self._largest_at_head = max(self._largest_at_head, trace.gradients[-1])
+
+    def _from_the_loss(self, trace: Trace) -> Symptom | None:
+        if not trace.graded:
+            return None
+        head = trace.graded[-1]
+        recent = max(self._pulls.of(head.name), default=0.0)
+        if not is_loss_spike(trace.pull, recent, self._largest_pull, self._factor):
+            return None
+        layer, place = gradient_origin(trace.name_of(head), None)
+        message = f"Its gradient is {head.gradient:.3g}, {trace.pull / recent:,.0f} times the most lately."
+        return Symptom(KIND, layer, head.position, f"{message} It grows {place}. {ADVICE}")
+
+    def _at_one_layer(self, trace: Trace, rises: dict[str, float]) -> Symptom | None:
+        for row in reversed(trace.graded):
+            rise = rises.get(row.name, 0.0)
+            if rise >= self._factor / 4 and self._is_unusual(trace, row, rise):
+                layer, place = origin_of_change(trace, row, rise)
+                history = self._rises.of(row.name)
+                past = f"where {max(history):.2g} times was the most lately" if history else "from the first sample"
+                message = f"The gradient at {row.name} is {row.gradient:.3g}, {rise:,.0f} times any later layer's"
+                return Symptom(KIND, layer, row.position, f"{message}, {past}. It grows {place}. {ADVICE}")
+        return None
+
+    def _is_unusual(self, trace: Trace, row: Row, rise: float) -> bool:
+        # A faint second head at the end makes all else rise above it, so the gradient itself must be large too.
+        gradient, history = row.gradient or 0.0, self._rises.of(row.name)
+        if history:
+            floor = 0.25 if len(history) >= _SAMPLES_TO_SETTLE else 1.0
+            return gradient > 2 * self._largest_at_head and rise >= self._factor * max(floor, *history)
+        # A normalisation that scales small values up rightly scales their gradient up.
+        consumer = trace.consumer_of(row)
+        scaled = 1.0 if consumer is None else _size(consumer) / _size(row)
+        return gradient > 1 and rise >= self._factor * max(1.0, scaled)
+
+    def _across_depth(self, trace: Trace) -> Symptom | None:
+        if not trace.graded or not trace.gradients[-1]:
+            return None
+        least = max(1.0, self._factor**2 * max(trace.gradients[-1], self._largest_at_head))
+        if max(trace.gradients) < least:
+            return None
+        row = max(trace.graded, key=lambda row: (row.gradient or 0.0) * min(1.0, _size(row)))
+        if (row.gradient or 0.0) * min(1.0, _size(row)) < least:
+            return None
+        return Symptom(
+            KIND,
+            trace.name_of(row),
+            row.position,
+            f"Going back, the gradient grows layer by layer from {trace.gradients[-1]:.3g} at the last to "
+            f"{row.gradient:.3g} here. Try residual connections, a smaller initialisation or gradient clipping.",
+        )
+
+    def _in_a_parameter(self, trace: Trace) -> Symptom | None:
+        """No output's gradient shows a blow-up within the first layer, such as a recurrence's."""
+        norms, parameters = trace.parameter_gradients, trace.report.facts.parameters
+        name = max(norms, key=norms.__getitem__, default=None)
+        if name is None or norms[name] <= 3 * self._largest_of_parameters:
+            return None
+        norm, layer, history = norms[name], parameters[name].layer, self._parameters.of(name)
+        others = max((other for key, other in norms.items() if parameters[key].layer != layer), default=0.0)
+        if history:
+            is_unusual = 0 < self._factor * max(history) <= norm and norm >= 10 * others
+            past = f"against at most {max(history):.3g} lately"
+        else:
+            is_unusual = 0 < self._factor**2 * others <= norm and norm > self._factor**2
+            past = f"and no other layer's exceeds {others:.3g}"
+        message = f"The gradient of {name} is {norm:.3g}, {past}. {ADVICE}"
+        return Symptom(KIND, layer, trace.position_of(layer), message) if is_unusual else None
+
+
+def _size(row: Row) -> float:
+    return row.summary.rms if row.summary is not None and row.summary.rms > 0 else 1.0
