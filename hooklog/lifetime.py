@@ -33,9 +33,9 @@ def begin(model: nn.Module, session: Living) -> None:
     if _registered_in != os.getpid():
         _registered_in = os.getpid()
         # Registered late, so that it runs before the handlers of whatever the user set up first.
-        atexit.register(_close_all)
+        atexit.register(close_all)
         # A multiprocessing child leaves without running atexit.
-        multiprocessing.util.Finalize(None, _close_all, exitpriority=10)
+        multiprocessing.util.Finalize(None, close_all, exitpriority=10)
 
 
 def end(session: Living, has_waited: bool) -> None:
@@ -47,7 +47,7 @@ def end(session: Living, has_waited: bool) -> None:
         _closing[:] = [*_closing[-15:], session]
 
 
-def _close_all() -> None:
+def close_all() -> None:
     failure = None
     for session, _ in list(_sessions.values()):
         try:

@@ -2,7 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,7 @@ class Backward:
         self.sites: list[Any] = []
         self.reached: set[int] = set()
         """The ids of the parameters that it reached."""
-        self.claimed: set[object] = set()
+        self.claimed: Counter[Hashable] = Counter()
         """For a listener that must match this backward's gradients to forwards by their order."""
         self.accumulates: bool | None = None
 

@@ -12,8 +12,6 @@ from hooklog.figures.records import Layer
 
 
 class Kind(Enum):
-    """Each value names the `Meter` method that measures it."""
-
     OUTPUT = "output"
     INPUT = "input"
     MODEL_INPUT = "model_input"
@@ -21,6 +19,9 @@ class Kind(Enum):
     INPUT_GRADIENT = "input_gradient"
 
     __hash__ = object.__hash__
+
+
+GRADIENT_OF = {Kind.OUTPUT: Kind.OUTPUT_GRADIENT, Kind.INPUT: Kind.INPUT_GRADIENT}
 
 
 class Call(NamedTuple):
@@ -43,7 +44,6 @@ class Call(NamedTuple):
 class Event(NamedTuple):
     kind: Kind
     layer: Layer
-    recorded: bool
     suffix: str
     tensor: Tensor | None
     placement: Placement | None

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from hooklog.core import internals, layouts, topology
-from hooklog.core.calls import Kind
+from hooklog.core.calls import GRADIENT_OF, Kind
 from hooklog.core.gradient_hooks import hook_gradient
 from hooklog.core.passes import Verdict, verdict
 from hooklog.figures.readings import Placement
@@ -29,7 +29,7 @@ Receiver = Callable[[Kind, str, Tensor | None, Placement | None, Verdict, bool],
 
 _receivers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
-_GRADIENT_OF = {"output": "output_gradient", "input": "input_gradient"}
+_GRADIENT_OF = {kind.value: gradient.value for kind, gradient in GRADIENT_OF.items()}
 
 
 def token_for(owner: Any) -> Tensor:

@@ -1,7 +1,8 @@
 """Where in a tensor a histogram's values are drawn.
 
-One place is chosen at random in each of `count` equal strata: a fixed stride would alias with the channel
-count. The randomness is a hash, made on the tensor's device, so no generator is touched and nothing is copied.
+One place is chosen in each of `count` equal strata. A fixed offset within the stratum would alias with the channel
+count, so the offsets are a shuffle of evenly spread ones: every channel then gets its share. The randomness is a
+hash, made on the tensor's device, so no generator is touched and nothing is copied.
 """
 
 from collections.abc import Hashable
@@ -15,18 +16,29 @@ _CACHE_BYTES = 2**23
 class Draws:
     def __init__(self) -> None:
         self._cache: dict[Hashable, Tensor] = {}
+        self._bytes = 0
 
     def places(self, flat: Tensor, count: int, salt: int, stream: Hashable) -> Tensor:
         """`salt` keeps the chunks of one tensor from all being drawn at the same places."""
-        size = flat.numel()
-        key = (size, count, salt, flat.device, stream)
-        places = self._cache.get(key)
+        size, kind = flat.numel(), (count, salt, flat.device, stream)
+        places = self._cache.get((size, kind))
         if places is None:
-            if len(self._cache) * count * 8 > _CACHE_BYTES or len(self._cache) > 1024:
-                self._cache.clear()
-            strata = torch.arange(count, device=flat.device)
-            places = self._cache[key] = (strata * size + _hash(strata + (salt * count + 1)) % size) // count
+            shuffle = self._cache.get(kind)
+            if shuffle is None:
+                strata = torch.arange(count, device=flat.device)
+                noise = _hash(strata + (salt * count + 1))
+                shuffle = self._keep(kind, torch.stack([strata, noise.argsort(), noise]))
+            strata, ranks, noise = shuffle
+            offsets = (ranks * size + noise % size) // count
+            places = self._keep((size, kind), (strata * size + offsets) // count)
         return places
+
+    def _keep(self, key: Hashable, value: Tensor) -> Tensor:
+        if self._bytes > _CACHE_BYTES:
+            self._cache, self._bytes = {}, 0
+        self._cache[key] = value
+        self._bytes += max(value.nbytes, 1024)
+        return value
 
 
 def _hash(numbers: Tensor) -> Tensor:

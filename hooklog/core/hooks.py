@@ -128,7 +128,7 @@ class Probe:
         verdict: Verdict,
         begins: bool,
     ) -> None:
-        event = Event(kind, self._layer, self._recorded, suffix, tensor, place, verdict, begins)
+        event = Event(kind, self._layer, suffix, tensor, place, verdict, begins)
         self._run("recording in a compiled graph", self._hooks.compiled, event)
 
     def attach(self, may_compile: bool) -> None:

@@ -170,11 +170,16 @@ def unhook_module(state: dict[str, Any], key: int) -> None:
 
 
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
-    return module._modules
+    return _as_dict(module._modules)
 
 
 def parameters_of(module: nn.Module) -> dict[str, nn.Parameter | None]:
-    return module._parameters
+    return _as_dict(module._parameters)
+
+
+def _as_dict(table: Any) -> dict[str, Any]:
+    """A TorchScript module's tables are only somewhat like dicts."""
+    return table if isinstance(table, dict) else dict(table.items())
 
 
 def has_backward_hooks(module: nn.Module) -> bool:

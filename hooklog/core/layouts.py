@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -31,6 +32,11 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
     if tensor.is_nested:
         return (tensor.size(0), *[-1] * (tensor.dim() - 1))
     return tuple(tensor.shape)
+
+
+@cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def dense_parts(tensor: Tensor) -> tuple[list[Tensor], int]:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from hooklog.config import Config
 from hooklog.core import layouts
+from hooklog.core.calls import Kind
 from hooklog.core.measure import Measure
 from hooklog.figures.readings import Channel, Later, Ledger, Placement, Units, Values
 from hooklog.figures.records import Layer, Role
@@ -14,17 +15,26 @@ from hooklog.figures.records import Layer, Role
 _SMOOTH_FLOOR = -0.01
 
 
-class Meter(Protocol):
-    """Each method gets a detached, local tensor that holds values."""
+_HAVE_UNITS = (Role.AFFINE, Role.RECTIFIER, Role.SMOOTH_RECTIFIER)
 
+CHANNELS = {
+    Kind.OUTPUT: (Channel.OUTPUT, Channel.OUTPUT_UNITS, Channel.OUTPUT_NORM),
+    Kind.INPUT: (Channel.INPUT,),
+    Kind.MODEL_INPUT: (Channel.MODEL_INPUT, Channel.MODEL_INPUT_NORM),
+    Kind.OUTPUT_GRADIENT: (Channel.OUTPUT_GRAD, Channel.OUTPUT_GRAD_NORM, Channel.GRAD_UNITS),
+    Kind.INPUT_GRADIENT: (Channel.INPUT_GRAD_NORM,),
+}
+"""All that some meter may write for each kind of tensor."""
+
+
+class Meter(Protocol):
     wants_gradients: bool
     wants_inputs: bool
 
-    def output(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None, layer: Layer) -> None: ...
-    def input(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None: ...
-    def model_input(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None: ...
-    def output_gradient(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None: ...
-    def input_gradient(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None: ...
+    def measure(
+        self, kind: Kind, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None, layer: Layer | None
+    ) -> None:
+        """The tensor is detached and local. `layer` comes with outputs."""
 
 
 class FullMeter:
@@ -40,9 +50,22 @@ class FullMeter:
         self._may_be_dead: dict[str, tuple[int, int]] = {}
         """The rank and unit axis of each affine output whose gradient must settle the matter."""
 
-    def output(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None, layer: Layer) -> None:
-        if not self._activations:
-            return
+    def measure(
+        self, kind: Kind, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None, layer: Layer | None
+    ) -> None:
+        if kind is Kind.OUTPUT:
+            if self._activations and layer is not None:
+                self._output(ledger, name, tensor, place, layer)
+        elif kind is Kind.OUTPUT_GRADIENT:
+            self._output_gradient(ledger, name, tensor, place)
+        elif kind is Kind.INPUT:
+            ledger.add(Channel.INPUT, name, self._measure.values(tensor), place)
+        elif kind is Kind.INPUT_GRADIENT:
+            ledger.add(Channel.INPUT_GRAD_NORM, name, self._measure.norm(tensor), place)
+        elif self._diagnoses:
+            ledger.add(Channel.MODEL_INPUT, name, self._measure.values(tensor), place)
+
+    def _output(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None, layer: Layer) -> None:
         readings = self._measure.values(tensor)
         ledger.add(Channel.OUTPUT, name, readings, place)
         if place is not None and place.shards > 1:
@@ -76,14 +99,7 @@ class FullMeter:
         # An activation function has the units of the layer that fed it. Three dimensions alone are ambiguous.
         return self._axis_by_shape.get(shape, None if len(shape) == 3 else 1)
 
-    def input(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None:
-        ledger.add(Channel.INPUT, name, self._measure.values(tensor), place)
-
-    def model_input(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None:
-        if self._diagnoses:
-            ledger.add(Channel.MODEL_INPUT, name, self._measure.values(tensor), place)
-
-    def output_gradient(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None:
+    def _output_gradient(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None:
         measure = self._measure
         whole = measure.copy(tensor) if measure.is_small(tensor) else None
         if self._norms:
@@ -96,12 +112,6 @@ class FullMeter:
             units = measure.units(tensor, axis, floor=0.0) if whole is None else Units(whole, axis, whole)
             ledger.add(Channel.GRAD_UNITS, name, [units], place)
 
-    def input_gradient(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None:
-        ledger.add(Channel.INPUT_GRAD_NORM, name, self._measure.norm(tensor), place)
-
-
-_HAVE_UNITS = (Role.AFFINE, Role.RECTIFIER, Role.SMOOTH_RECTIFIER)
-
 
 class FlightMeter:
     wants_gradients = True
@@ -110,16 +120,14 @@ class FlightMeter:
     def __init__(self, measure: Measure) -> None:
         self._norm = measure.norm
 
-    def output(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None, layer: Layer) -> None:
-        ledger.add(Channel.OUTPUT_NORM, name, self._norm(tensor), place)
+    def measure(
+        self, kind: Kind, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None, layer: Layer | None
+    ) -> None:
+        ledger.add(_FLIGHT_CHANNELS[kind], name, self._norm(tensor), place)
 
-    def model_input(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None:
-        ledger.add(Channel.MODEL_INPUT_NORM, name, self._norm(tensor), place)
 
-    def output_gradient(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None:
-        ledger.add(Channel.OUTPUT_GRAD_NORM, name, self._norm(tensor), place)
-
-    def input(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None:
-        """Inputs are not part of the flight record."""
-
-    input_gradient = input
+_FLIGHT_CHANNELS = {
+    Kind.OUTPUT: Channel.OUTPUT_NORM,
+    Kind.MODEL_INPUT: Channel.MODEL_INPUT_NORM,
+    Kind.OUTPUT_GRADIENT: Channel.OUTPUT_GRAD_NORM,
+}

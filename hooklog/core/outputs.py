@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 MAX_TENSORS = 256
@@ -30,7 +31,8 @@ def _walk(value: Any, path: str, parents: list[Any], found: list[tuple[str, Tens
         found.append((f":{path}" if path not in ("", "0") else "", value))
         return items_left if len(found) <= MAX_TENSORS else -1
     members = _members(value)
-    if members is None or any(value is parent for parent in parents):
+    # Dynamo cannot compare containers by identity. There the depth limit ends an output that contains itself.
+    if members is None or (not is_dynamo_compiling() and any(value is parent for parent in parents)):
         return items_left
     if len(parents) == MAX_DEPTH:
         return -1
@@ -44,7 +46,7 @@ def _walk(value: Any, path: str, parents: list[Any], found: list[tuple[str, Tens
 
 
 def _members(value: Any) -> Any:
-    if value is None or type(value).__name__.endswith("Cache"):
+    if value is None:
         return None
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return zip(value._fields, value)
@@ -52,7 +54,7 @@ def _members(value: Any) -> Any:
         return enumerate(value)
     if isinstance(value, (dict, Mapping)):
         return value.items()
-    if hasattr(type(value), "__dataclass_fields__"):
+    if hasattr(type(value), "__dataclass_fields__") and not type(value).__name__.endswith("Cache"):
         return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
     return None
 

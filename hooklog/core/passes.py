@@ -6,8 +6,11 @@ holds that ledger: if no backward comes, both are freed together.
 """
 
 import threading
+from collections import Counter, deque
+from collections.abc import Callable, Hashable
 from enum import IntEnum
 
+from hooklog.core import internals
 from hooklog.figures.readings import Ledger
 from hooklog.figures.records import Output
 
@@ -26,19 +29,20 @@ def verdict(gradients_on: bool, training_mode: bool) -> Verdict:
 
 
 class Pass:
-    __slots__ = ("ledger", "outputs")
+    __slots__ = ("calls", "ledger", "outputs")
 
     def __init__(self) -> None:
         self.ledger = Ledger()
         self.outputs: dict[str, Output] = {}
+        self.calls: Counter[Hashable] = Counter()
 
     def join(self, kept: "Pass") -> None:
         """A backward has reached this pass."""
-        if self.ledger is not kept.ledger:
-            kept.ledger.absorb(self.ledger)
-            for name, output in self.outputs.items():
-                kept.outputs.setdefault(name, output)
-            self.ledger, self.outputs = kept.ledger, kept.outputs
+        kept.ledger.absorb(self.ledger)
+        kept.calls.update(self.calls)
+        for name, output in self.outputs.items():
+            kept.outputs.setdefault(name, output)
+        self.ledger, self.outputs, self.calls = kept.ledger, kept.outputs, kept.calls
 
 
 class CallStack(threading.local):
@@ -49,3 +53,66 @@ class CallStack(threading.local):
         self.current: Pass | None = None
         self.will_recompute = False
         """The outermost call is a reentrant checkpoint's first forward, which looks like validation."""
+
+
+class Passes:
+    """One sample's passes."""
+
+    def __init__(self, always_training: Callable[[], bool], on_pass: Callable[[], None]) -> None:
+        self._always_training, self._on_pass = always_training, on_pass
+        self.kept = Pass()
+        """All training passes, pooled."""
+        self.stack = CallStack()
+        self.count = 0
+        self.has_tentative = False
+        self._first_called: str | None = None
+        # A compiled graph gives no hook that could hold a tentative pass.
+        self._in_graphs: deque[Pass] = deque(maxlen=64)
+
+    @property
+    def is_running(self) -> bool:
+        """Whether this thread is inside the model."""
+        return bool(self.stack.calls) or self._always_training()
+
+    def begin(self, judged: Verdict) -> Pass | None:
+        """At an outermost call. None for a pass that is left out."""
+        stack = self.stack
+        if judged is Verdict.KEEP or self._always_training():
+            self.count += 1
+            stack.current = self.kept
+        else:
+            self.has_tentative |= judged is Verdict.TENTATIVE
+            stack.current = Pass() if judged is Verdict.TENTATIVE else None
+        stack.will_recompute = stack.current is None and internals.in_reentrant_checkpoint()
+        self._on_pass()
+        return stack.current
+
+    def takes_the_models_input(self, name: str) -> bool:
+        """Under Lightning the model's children are each outermost, and only the first one's input is the model's."""
+        self._first_called = self._first_called or name
+        return name == self._first_called
+
+    def of_graph(self, judged: Verdict, begins: bool) -> Pass | None:
+        """The pass of a tensor inside a compiled graph. An eager call around the graph decides, if there is one."""
+        stack = self.stack
+        if stack.calls:
+            return stack.current
+        if begins or (judged is Verdict.TENTATIVE and stack.current is None):
+            begun = self.begin(judged)
+            if begun is not None and begun is not self.kept:
+                self._in_graphs.append(begun)
+        elif judged is not Verdict.TENTATIVE:
+            return self.kept if judged is Verdict.KEEP or self._always_training() else None
+        return stack.current
+
+    def reached_in_graph(self, call: Hashable, claimed: Counter[Hashable]) -> Pass:
+        """A compiled backward does not say which forward it belongs to. Autograd takes the latest first."""
+        for candidate in reversed(self._in_graphs):
+            if candidate.ledger is not self.kept.ledger and claimed[candidate, call] < candidate.calls[call]:
+                claimed[candidate, call] += 1
+                return candidate
+        return self.kept
+
+    def clear(self) -> None:
+        self.kept.ledger, self.kept.outputs = Ledger(), {}
+        self._in_graphs.clear()

@@ -9,6 +9,7 @@ from hooklog.core.backward import Backward, Backwards
 from hooklog.core.layer_log import LayerLog
 from hooklog.core.meters import FlightMeter, FullMeter
 from hooklog.core.parameters import ParameterLog
+from hooklog.core.passes import Passes
 from hooklog.core.tools import Tools
 from hooklog.core.updates import Update
 from hooklog.figures.readings import Data, Later, Ledger
@@ -24,11 +25,11 @@ class Sample:
         is_flight: bool = False,
         updated_by_hand: bool = False,
     ) -> None:
-        """`on_progress` is called after each backward, and now and then between passes."""
+        """`on_progress` is called as each pass begins and each backward ends."""
         self._tools, self._on_progress, self._is_flight = tools, on_progress, is_flight
         self.backwards = Backwards(tools.selection, tools.shield, self._backward_ended)
         meter = FlightMeter(tools.measure) if is_flight else FullMeter(tools.measure, tools.config)
-        self.layers = LayerLog(tools, meter, self.backwards, always_training, on_progress)
+        self.layers = LayerLog(tools, meter, self.backwards, Passes(always_training, self._pass_begins))
         self.parameters = None if is_flight else ParameterLog(tools, self.layers.kept.ledger, updated_by_hand)
         self.backward_count = 0
         self.updated = False
@@ -45,6 +46,10 @@ class Sample:
     @property
     def is_empty(self) -> bool:
         return not (self.layers.kept.outputs or self.backward_count or self.updated)
+
+    def _pass_begins(self) -> None:
+        self._tools.topology.look_for_ddp()
+        self._on_progress()
 
     def _backward_ended(self, backward: Backward) -> None:
         if not backward.accumulates:

@@ -1,7 +1,7 @@
 """Which steps are sampled."""
 
-import time
 from collections.abc import Callable
+from time import perf_counter
 
 from hooklog.config import Config
 
@@ -34,7 +34,7 @@ class Schedule:
         first = self._period is None
         due = (first or period > self._period) and step >= self._config.start  # type: ignore[operator]
         self._period = period
-        now = time.perf_counter()
+        now = perf_counter()
         if not (self.requested or (due and self._is_rested(now) and self._is_affordable(now))):
             return False
         self.requested, self._last_sample = False, now

@@ -211,9 +211,9 @@ class Stepper:
 
     def _check_for_a_clock(self) -> None:
         sample = self._sample or self._flight
-        if sample is None or not self._lacks_a_clock():
+        if sample is None or self._recorder.clock.ticks or not self._lacks_a_clock():
             return
-        if sample.backward_count >= MAX_BACKWARDS_WITHOUT_STEP or sample.layers.passes >= MAX_PASSES_WITHOUT_STEP:
+        if sample.backward_count >= MAX_BACKWARDS_WITHOUT_STEP or sample.layers.passes.count >= MAX_PASSES_WITHOUT_STEP:
             self._schedule.requested = self._sample is not None
             self.discard()
             self._outlet.count_dropped(0)

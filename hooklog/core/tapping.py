@@ -68,7 +68,7 @@ class _GraphTaps:
         verdict: Verdict,
         begins: bool,
     ) -> None:
-        event = Event(kind, Layer(name, "tap"), True, "", tensor, place, verdict, begins)
+        event = Event(kind, Layer(name, "tap"), "", tensor, place, verdict, begins)
         for hooks in _owners(name):
             hooks.tools.shield.run("recording a tap", hooks.compiled, event)
 

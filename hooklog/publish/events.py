@@ -16,8 +16,8 @@ from hooklog.publish.histograms import Histogram, fit_all
 
 # TensorBoard reads a record whole, and a torn one is lost whole.
 _VALUES_PER_EVENT = 2000
-_FLOAT32 = np.finfo(np.float32)
-_LEAST, _MOST = float(_FLOAT32.tiny), float(_FLOAT32.max)
+# The range in which float32 keeps three digits or more.
+_LEAST, _MOST = 1e-41, float(np.finfo(np.float32).max)
 
 _HISTOGRAMS = {
     Channel.OUTPUT: tags.ACTIVATIONS,

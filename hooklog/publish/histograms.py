@@ -57,8 +57,10 @@ def _fit_sorted(rows: Array, summaries: Sequence[Summary], bins: int, fold: bool
     low, high = _span(rows, fold)
     edges = np.clip(np.concatenate([_inner_edges(rows, low, high, bins), high], axis=1), low, high)
     edges.sort(axis=1)
+    edges = _without_repeats(edges, high)
     below = np.array([row.searchsorted(limits, side="right") for row, limits in zip(rows, edges)])
     below[edges == high] = size
+    _widen_gaps(edges, below, rows)
     below = below * np.array([[(summary.size - summary.nonfinite) / size] for summary in summaries])
     distinct = np.ones(edges.shape, dtype=bool)
     distinct[:, 1:] = edges[:, 1:] != edges[:, :-1]
@@ -88,7 +90,7 @@ def _span(rows: Array, fold: bool) -> tuple[Array, Array]:
 
 def _inner_edges(rows: Array, low: Array, high: Array, bins: int) -> Array:
     size = rows.shape[1]
-    quantiles = max(1, bins * 5 // 8 - 1)
+    quantiles = max(1, bins * 11 // 16 - 1)
     at = np.minimum(np.arange(1, quantiles + 1) * size // (quantiles + 1), size - 1)
     at = np.maximum(at - 1, 0)
     reach = max(1, size // 200)
@@ -104,6 +106,24 @@ def _inner_edges(rows: Array, low: Array, high: Array, bins: int) -> Array:
     left = np.where(repeats, np.nextafter(value - (high * 1e-12 - low * 1e-12), -np.inf), right)
     shares = np.linspace(0, 1, max(0, bins - quantiles - 3) + 2)[1:-1]
     return np.concatenate([left, right, low * (1 - shares) + high * shares], axis=1)
+
+
+def _without_repeats(edges: Array, high: Array) -> Array:
+    """Each row's distinct edges, padded with its last."""
+    edges[:, 1:] = np.where(edges[:, 1:] == edges[:, :-1], high, edges[:, 1:])
+    edges.sort(axis=1)
+    return edges[:, : (edges < high).sum(axis=1).max() + 1]
+
+
+def _widen_gaps(edges: Array, below: Array, rows: Array) -> None:
+    """Move the edges of an empty bucket out to the values beside it, so that a full neighbour is not smeared."""
+    counts = np.diff(below, axis=1, prepend=0)
+    is_gap = (counts == 0) & (below < rows.shape[1])
+    is_full = counts > max(4, rows.shape[1] // 100)
+    row, at = np.nonzero(is_full[:, :-1] & is_gap[:, 1:])
+    edges[row, at] = np.minimum(edges[row, at], np.nextafter(rows[row, below[row, at] - 1].astype(np.float64), np.inf))
+    row, at = np.nonzero(is_gap[:, :-1] & is_full[:, 1:])
+    edges[row, at] = np.maximum(edges[row, at], np.nextafter(rows[row, below[row, at]].astype(np.float64), -np.inf))
 
 
 def _thinned(histogram: Histogram, bins: int) -> Histogram:

@@ -1,0 +1,21 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own working folder and seed, and leaves no watcher behind for the next."""
+    import torch
+
+    from hooklog import lifetime
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("HOOKLOG_DISABLE", raising=False)
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    yield
+    lifetime.close_all()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return str(tmp_path / "run")
