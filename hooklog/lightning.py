@@ -6,7 +6,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from hooklog.config import checks, refuse_unknown, resolve
+from typing_extensions import Unpack
+
+from hooklog.config import Options, checks, refuse_unknown, resolve
 from hooklog.core import topology
 from hooklog.core.selection import Selection, unwrap
 from hooklog.core.stepper import Ends
@@ -44,7 +46,7 @@ class HookLogCallback(TrainerAdapter, Callback):
         **options: Fields of `hooklog.Config`. They win over `config`.
     """
 
-    def __init__(self, config: Any = None, *, validation: bool = False, **options: Any) -> None:
+    def __init__(self, config: Any = None, *, validation: bool = False, **options: Unpack[Options]) -> None:
         refuse_unknown(options, also=("config", "validation"))
         super().__init__(resolve(config, options))
         self.validation = checks.flag("validation", validation)

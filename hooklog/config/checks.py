@@ -40,8 +40,6 @@ def _as_number(value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real | str):
         return math.nan
     try:
-        if isinstance(value, str) and value.strip().endswith("%"):
-            return float(value.strip()[:-1]) / 100
         return float(value)
     except (ValueError, OverflowError):
         return math.nan
@@ -69,7 +67,12 @@ def number(accepts: Callable[[float], bool], wanted: str) -> Check:
     return check
 
 
-share = number(lambda value: 0 < value <= 1, "a share above 0 and at most 1, such as 0.01")
+def share(name: str, value: object) -> float:
+    is_percentage = isinstance(value, str) and value.strip().endswith("%")
+    result = _as_number(str(value).strip()[:-1]) / 100 if is_percentage else _as_number(value)
+    if not 0 < result <= 1:
+        raise refuse(name, value, "a share above 0 and at most 1, such as 0.01")
+    return result
 
 
 def flag(name: str, value: object) -> bool:

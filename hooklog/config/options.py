@@ -1,9 +1,9 @@
 """`Config`: every option, defined once for every adapter."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, TypedDict
 
 from hooklog.config import checks
 from hooklog.config.thresholds import Thresholds, check_thresholds
@@ -93,6 +93,26 @@ class Config:
         return Thresholds(**check_thresholds(self.diagnose))
 
 
+class Options(TypedDict, total=False):
+    """`Config`'s fields as keyword arguments. LightningCLI accepts only those that a signature spells out."""
+
+    every: int
+    start: int
+    min_seconds: float | None
+    budget: float | None
+    include: Filter | int | Sequence[Filter | int] | None
+    exclude: Filter | int | Sequence[Filter | int] | None
+    record: str | Sequence[str]
+    histogram_values: int | None
+    bins: int
+    tails: str
+    prefix: str
+    diagnose: bool | Mapping[str, float]
+    flight_recorder: int
+    enabled: bool
+    strict: bool
+
+
 def refuse_unknown(names: Iterable[str], also: Sequence[str] = ()) -> None:
     """`also` are an adapter's own arguments, which a misspelt name may have meant."""
     for name in names:
@@ -105,10 +125,15 @@ def check_option(name: str, value: object) -> Any:
     return _CHECKS[name](name, value)
 
 
+def _members(value: object) -> list[Any]:
+    """Any sequence or set will do: Hydra's lists are no `list`."""
+    return list(value) if isinstance(value, Sequence | Set) and not isinstance(value, str | bytes) else [value]
+
+
 def _filters(name: str, value: object) -> tuple[Filter, ...] | None:
     if value is None:
         return None
-    given = list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+    given = _members(value)
     if len(given) > MAX_FILTERS:
         raise ConfigError(f"{name} holds more than {MAX_FILTERS:,} filters. Use globs such as 'blocks.*'.")
     return tuple(_filter(name, item) for item in given) or None
@@ -122,7 +147,7 @@ def _filter(name: str, value: Any) -> Filter:
         if text.startswith("re:"):
             try:
                 re.compile(text[3:])
-            except re.error as error:
+            except (re.error, OverflowError, RecursionError) as error:
                 raise ConfigError(f"{name}: {text!r} is not a regular expression: {error}.") from None
         return text
     if isinstance(value, type) or (callable(value) and not hasattr(value, "named_modules")):
@@ -131,8 +156,8 @@ def _filter(name: str, value: Any) -> Filter:
 
 
 def _records(name: str, value: object) -> tuple[str, ...]:
-    given = value.replace(",", " ").split() if isinstance(value, str) else value
-    if not isinstance(given, list | tuple | set | frozenset) or not given:
+    given = value.replace(",", " ").split() if isinstance(value, str) else _members(value)
+    if value is None or not given:
         raise checks.refuse(name, value, f"one or more of {', '.join(RECORDS)}")
     chosen = {checks.one_of(*RECORDS)(name, item) for item in given}
     return tuple(row for row in RECORDS if row in chosen)
