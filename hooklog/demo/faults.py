@@ -44,7 +44,7 @@ def _replace_head(network: Network) -> None:
 FAULTS = {
     "nonfinite": Fault("one weight of conv2 becomes NaN", _corrupt_a_weight),
     "dead_units": Fault("most biases of conv2 drop far below zero", _sink_biases),
-    "saturation": Fault("the weights that feed tanh grow 20-fold", lambda network: network.hidden.weight.mul_(20)),
+    "saturation": Fault("the weights that feed tanh grow 100-fold", lambda network: network.hidden.weight.mul_(100)),
     "vanishing_gradient": Fault(
         "a hook on conv3 starts to divide its gradient by a million",
         lambda network: _scale_gradient(network.conv3, 1e-6),

@@ -44,11 +44,12 @@ class DeadUnits:
             return False
         if row.layer.role is Role.AFFINE and not _may_feed_a_relu(trace, row):
             return False
-        if share > 0.95:
+        if share > 0.99:
             return True
         firing_rate = float(np.mean(summary.draw > 0)) / (1 - share)
-        # Where even the live units seldom fire, silence in one batch is a sparse code.
-        is_sparse = firing_rate < max(0.1, 3 / values_per_unit)
+        # Where even the live units seldom fire, as in T5, silence in one batch is a sparse code.
+        least_rate = 0.05 if has_risen or row.layer.role is Role.SMOOTH_RECTIFIER else 0.2
+        is_sparse = firing_rate < max(least_rate, 3 / values_per_unit)
         # Deep in a fresh network all examples look alike, and each unit is on or off as by the toss of a coin.
         is_chance = firing_rate > 0.8 and share < 0.5 + 1.5 / units**0.5 and not has_risen
         return not is_sparse and not is_chance

@@ -1,5 +1,6 @@
 """An output is far larger than it used to be or than all before it, or is about to overflow float16."""
 
+import math
 import statistics
 from collections.abc import Iterator
 
@@ -25,30 +26,45 @@ class ExplodingActivations:
         self._factor, self._float16_limit = limits.exploding_activation, limits.fp16_limit * _FLOAT16_MAX
         self._recent = Recent()
         self._first_pull = 0.0
+        self._target_size = _FLOOR
+        self._was_found = False
 
     def __call__(self, trace: Trace) -> Iterator[Symptom]:
-        self._first_pull = self._first_pull or trace.pull
-        # The root mean square, capped by the maximum so that a mask's huge negative values do not count.
-        sizes = {
-            row.name: min(summary.rms, max(summary.high, 0.0))
-            for row in trace.body
-            if (summary := row.summary) is not None and summary.has_statistics and "float" in row.output.dtype
-        }
-        large = [row for row in trace.body if sizes.get(row.name, 0.0) >= self._factor * _SETTLED_FLOOR]
-        found = self._against_history(trace, large, sizes) or self._across_depth(trace, large, sizes)
+        self._follow_targets(trace)
+        spreads, sizes = {}, {}
+        for row in trace.body:
+            summary = row.summary
+            if summary is not None and "float" in row.output.dtype and (rms := summary.rms) >= 0:
+                spreads[row.name] = rms
+                # Capped by the maximum, so that a mask's huge negative values do not count.
+                sizes[row.name] = rms if rms < summary.high else max(summary.high, 0.0)
+        least = self._factor * _SETTLED_FLOOR
+        large = [row for row in trace.body if sizes.get(row.name, 0.0) >= least]
+        found = self._against_history(trace, large, sizes)
+        is_sudden = found is not None and not self._was_found
+        found = found or self._across_depth(trace, large, sizes)
+        self._was_found = found is not None
         if found is None:
             # An explosion must not become the usual size: it explains other symptoms for as long as it lasts.
-            self._recent.add(sizes)
+            self._recent.add(spreads)
         if found := found or self._near_float16_limit(trace):
-            yield Symptom(KIND, trace.name_of(found[0]), found[0].position, found[1])
+            yield Symptom(KIND, trace.name_of(found[0]), found[0].position, found[1], sudden=is_sudden)
 
-    @property
-    def _target_size(self) -> float:
-        """A regression's outputs rightly grow until they are as large as its first errors."""
-        return max(_FLOOR, self._first_pull / 2)
+    def _follow_targets(self, trace: Trace) -> None:
+        """A regression's outputs rightly grow as large as its targets, of which only the loss's pull can tell."""
+        if not self._first_pull:
+            # Under a squared error, the first errors are about the targets.
+            self._first_pull = trace.pull
+            self._target_size = max(_FLOOR, trace.pull / 2)
+        elif math.isclose(trace.pull, self._first_pull, rel_tol=1e-3) and (head := trace.graded[-1].summary):
+            # Under an absolute error the pull never changes, and the outputs must be taken on trust.
+            self._target_size = max(self._target_size, head.rms)
 
     def _against_history(self, trace: Trace, large: list[Row], sizes: dict[str, float]) -> _Found:
-        suspects = [row for row in large if _has_grown(row, sizes, self._usual(row), self._factor)]
+        oldest, latest = self._recent.oldest, self._recent.latest
+        # Most large outputs have always been so. This spares them a median each.
+        moved = [row for row in large if sizes[row.name] > min(oldest.get(row.name, 0), latest.get(row.name, 0)) * 2]
+        suspects = [row for row in moved if _has_grown(row, sizes, self._usual(row), self._factor)]
         if not suspects:
             return None
         rows = [row for row in trace.body if row.name in sizes]
@@ -56,9 +72,8 @@ class ExplodingActivations:
         first = next(index for index, growth in enumerate(growths) if growth >= max(growths) ** 0.5)
         row = rows[first]
         is_alone = growths[first] >= self._factor / 3 * max([1.0, *growths[:first]])
-        if not (is_alone and self._has_jumped(trace, row, suspects, sizes)) and not self._has_run_away(
-            trace, suspects, sizes
-        ):
+        has_jumped = is_alone and self._has_jumped(trace, row, suspects, sizes)
+        if not has_jumped and not self._has_run_away(trace, suspects, sizes):
             return None
         usual = statistics.median(self._recent.of(row.name))
         where = "It is the first layer: check the data too." if not first else "No layer before it has grown so."
@@ -87,15 +102,15 @@ class ExplodingActivations:
             return None
         inputs = [given.rms for given in trace.report.values[Channel.MODEL_INPUT].values() if given.has_statistics]
         rows = [row for row in trace.body if row.name in sizes]
-        start = largest = max(self._target_size, inputs[0] if inputs else min(sizes[rows[0].name], self._factor))
-        for row in rows:
+        start = max(self._target_size, inputs[0] if inputs else min(sizes[rows[0].name], self._factor))
+        largest, known = start, self._recent.latest
+        for row in large:
+            size = sizes[row.name]
             # Without weights or a gradient it may be a table of positions or the like.
-            is_computed = row.gradient is not None or row.layer.name in trace.weighted
-            is_new = row.name not in self._recent.latest
-            if is_new and is_computed and _has_grown(row, sizes, largest, self._factor):
-                size = sizes[row.name]
-                return row, f"Its output is about {size:.3g}, and nothing before it exceeds {largest:.3g}. {ADVICE}"
-            largest = max(largest, sizes[row.name])
+            is_new = row.name not in known and (row.gradient is not None or row.layer.name in trace.weighted)
+            if is_new and _has_grown(row, sizes, largest, self._factor):
+                return row, f"Its output is about {size:.3g}, far above all that comes before it. {ADVICE}"
+            largest = max(largest, size)
         # A residual stream may grow a thousandfold, and is normalised before the head.
         if not _has_grown(rows[-1], sizes, start, self._factor**2):
             return None

@@ -83,7 +83,9 @@ class ExplodingGradients:
     def _across_depth(self, trace: Trace) -> Symptom | None:
         if not trace.graded or not trace.gradients[-1]:
             return None
-        least = max(1.0, self._factor**2 * max(trace.gradients[-1], self._largest_at_head))
+        # A network that makes large outputs of small inputs has as large a gain on the way back.
+        at_head = max(trace.gradients[-1], self._largest_at_head) * max(1.0, _size(trace.graded[-1]))
+        least = max(1.0, self._factor**2 * at_head)
         if max(trace.gradients) < least:
             return None
         row = max(trace.graded, key=lambda row: (row.gradient or 0.0) * min(1.0, _size(row)))

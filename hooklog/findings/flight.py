@@ -6,6 +6,7 @@ It runs on the training thread as each step's row lands, so that the very next s
 import math
 from collections import deque
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from hooklog.config import Thresholds
 from hooklog.documents import Finding
@@ -103,16 +104,16 @@ class FlightLog:
         peak, at_head = max(map(row.gradients.__getitem__, body)), row.gradients[head]
         now, finding = pull(at_head, outputs[head]), None
         if len(self._peaks) >= _LEAST_COMPARED_STEPS and 0 < factor * max(self._peaks) <= peak:
-            recent = max(self._pulls)
-            is_from_within = peak / max(self._peaks) * recent >= factor * now and peak > 2 * self._largest_at_head
-            if is_from_within or exploding_gradients.is_loss_spike(now, recent, self._largest_pull, factor**0.5):
-                finding = self._explain_spike(outputs, row, body, peak)
+            grown = _growths(row.gradients, [old.gradients for old in self._ring], body)
+            is_from_within = peak > 2 * self._largest_at_head and _is_sharp(list(grown.values()), factor)
+            if is_from_within or exploding_gradients.is_loss_spike(now, max(self._pulls), self._largest_pull, factor):
+                finding = self._explain_spike(outputs, row, _most_grown(grown) or body, peak)
         self._peaks.append(peak)
         self._pulls.append(now)
         self._largest_pull, self._largest_at_head = max(self._largest_pull, now), max(self._largest_at_head, at_head)
         return finding
 
-    def _explain_spike(self, outputs: dict[str, Output], row: FlightRow, body: list[str], peak: float) -> Finding:
+    def _explain_spike(self, outputs: dict[str, Output], row: FlightRow, affected: list[str], peak: float) -> Finding:
         evidence = (
             f"The largest output gradient is {peak:.3g}, against at most {max(self._peaks):.3g} in the "
             f"{len(self._peaks)} steps before."
@@ -123,8 +124,7 @@ class FlightLog:
             message = f"Its output has grown {grown[name]:,.0f}-fold, and is the first to do so. {evidence}"
             message = f"{message} {exploding_activations.ADVICE} {_WHERE_TO_LOOK}"
             return Finding(exploding_activations.KIND, _name_of(outputs, name), row.step, message)
-        grown = _growths(row.gradients, [old.gradients for old in self._ring], body)
-        layer, place = _origin(outputs, row, set(_most_grown(grown) or body))
+        layer, place = _origin(outputs, row, set(affected))
         message = f"{evidence} It first grows {place}. {exploding_gradients.ADVICE} {_WHERE_TO_LOOK}"
         return Finding(exploding_gradients.KIND, layer, row.step, message)
 
@@ -141,6 +141,13 @@ def _body(outputs: dict[str, Output], row: FlightRow) -> list[str]:
 def _growths(now: dict[str, float], earlier: list[dict[str, float]], names: list[str]) -> dict[str, float]:
     usual = {name: max(norms.get(name, 0.0) for norms in earlier) for name in names if name in now}
     return {name: now[name] / norm for name, norm in usual.items() if 0 < norm < math.inf and now[name] < math.inf}
+
+
+def _is_sharp(growths: list[float], factor: float) -> bool:
+    """In a healthy step a gradient may build up thirtyfold through the depth, but not in one layer."""
+    later = list(accumulate(reversed(growths), max))[-2::-1]
+    in_one_layer = any(own >= factor and own >= factor / 2 * rest for own, rest in zip(growths, later))
+    return in_one_layer or (bool(growths) and max(growths) >= 10 * factor * max(1.0, growths[-1]))
 
 
 def _most_grown(growths: dict[str, float]) -> list[str]:

@@ -1,7 +1,7 @@
 """Parameters that do not train: no gradient reaches them, or no optimizer holds them."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from hooklog.config import Thresholds
 from hooklog.findings.origins import origin_of_change
@@ -49,13 +49,29 @@ class _Streaks:
             yield self._symptom(trace, due)
 
     def _symptom(self, trace: Trace, names: list[str]) -> Symptom:
-        layers = {name: trace.report.facts.parameters[name].layer for name in names}
-        positions = {row.layer.name: row.position for row in trace.rows}
+        positions = _first_positions(trace)
+        layers = {name: _caller(trace.report.facts.parameters[name].layer, positions) for name in names}
         # A cut in the graph lies after the last layer that it starves.
         names.sort(key=lambda name: positions.get(layers[name], -1), reverse=self._kind == "no_gradient")
         layer, (count, since) = layers[names[0]], self._streaks[names[0]]
         message = f"{self._message.format(names=listed(names))} This has held for {count} samples."
         return Symptom(self._kind, layer, positions.get(layer, -1), message, since)
+
+
+def _first_positions(trace: Trace) -> dict[str, int]:
+    """A block's output comes after its children's, but its own parameters (positions, a class token) act first."""
+    positions = {"model": -1}
+    for row in trace.rows:
+        segments = row.layer.name.split(".")
+        for end in range(len(segments)):
+            positions.setdefault(".".join(segments[: end + 1]), row.position)
+    return positions
+
+
+def _caller(layer: str, ran: Container[str]) -> str:
+    """MultiheadAttention uses its `out_proj` without calling it."""
+    parent = layer.removesuffix(".out_proj")
+    return parent if layer not in ran and parent in ran else layer
 
 
 class NoGradient:
@@ -66,7 +82,7 @@ class NoGradient:
 
     def __call__(self, trace: Trace) -> Iterator[Symptom]:
         facts = trace.report.facts
-        if not trace.parameter_gradients and not facts.unreached:
+        if trace.report.overflowed or not (trace.parameter_gradients or facts.unreached):
             return
         reached = trace.parameter_gradients.keys() - facts.unreached
         self._ever_reached |= reached
@@ -74,13 +90,11 @@ class NoGradient:
         if facts.unreached:
             # A seldom-used expert does not run, or runs on no tokens. A layer behind a detach runs.
             ran = {row.layer.name for row in trace.rows}
-            # MultiheadAttention uses its `out_proj` without calling it.
-            ran |= {f"{name}.out_proj" for name in ran}
             # A layer that trains may hold a spare parameter, such as a mask token.
             training = {facts.parameters[name].layer for name in reached}
             for name in (name for name in facts.parameters if name in facts.unreached):
                 layer, is_spare = facts.parameters[name].layer, name not in self._ever_reached
-                if layer in ran and not (is_spare and layer in training):
+                if _caller(layer, ran) in ran and not (is_spare and layer in training):
                     cut_off.append(name)
                 elif is_spare and not _ONE_OF_MANY.search(name):
                     unused.append(name)

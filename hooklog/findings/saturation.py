@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from hooklog.config import Thresholds
-from hooklog.figures.records import Role
+from hooklog.figures.records import Layer, Role
 from hooklog.figures.summary import Summary
 from hooklog.findings.trace import Symptom, Trace
 
+_BOUNDED = (Role.TANH, Role.SIGMOID)
 _LEAST_VALUES = 16
 _SUDDEN_RISE = 0.35
 
@@ -19,14 +20,12 @@ class Saturation:
         self._previous: dict[str, tuple[float, int]] = {}
 
     def __call__(self, trace: Trace) -> Iterator[Symptom]:
-        for row in trace.body:
-            role, summary = row.layer.role, row.summary
-            if role is not Role.TANH and role is not Role.SIGMOID:
-                continue
+        for row in [row for row in trace.body if row.layer.role in _BOUNDED]:
+            summary = row.summary
             # An LSTM's cell state, its further output, has no ends.
             if summary is None or row.name != row.layer.name or summary.size < _LEAST_VALUES:
                 continue
-            share, before = _share_at_ends(summary, role), self._previous.get(row.name)
+            share, before = _share_at_ends(summary, row.layer), self._previous.get(row.name)
             self._previous[row.name] = (share, trace.step)
             if share >= self._limit:
                 past = "from the first sample" if before is None else f"against {before[0]:.0%} at step {before[1]}"
@@ -40,8 +39,13 @@ class Saturation:
                 )
 
 
-def _share_at_ends(summary: Summary, role: Role) -> float:
-    low, high = (-0.99 if role is Role.TANH else 0.01), 0.99
+def _share_at_ends(summary: Summary, layer: Layer) -> float:
+    low, high = (-0.99 if layer.role is Role.TANH else 0.01), 0.99
     if low <= summary.low and summary.high <= high:
         return 0.0
-    return int(np.count_nonzero((summary.draw < low) | (summary.draw > high))) / summary.draw.size
+    draw = summary.draw
+    at_ends = int(np.count_nonzero((draw < low) | (draw > high)))
+    if 4 * at_ends >= draw.size and ("GRU" in layer.class_name or "LSTM" in layer.class_name):
+        # A gate that is stuck shut leaves a zero.
+        at_ends += int(np.count_nonzero(np.abs(draw) < 0.01))
+    return at_ends / draw.size

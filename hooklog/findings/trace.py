@@ -102,6 +102,10 @@ class Recent:
     def latest(self) -> dict[str, float]:
         return self._samples[-1] if self._samples else {}
 
+    @property
+    def oldest(self) -> dict[str, float]:
+        return self._samples[0] if self._samples else {}
+
     def of(self, name: str) -> list[float]:
         return [figures[name] for figures in self._samples if name in figures]
 

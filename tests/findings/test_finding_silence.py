@@ -1,0 +1,120 @@
+"""What looks alarming and is healthy. Each test first shows that the alarming figure is there."""
+
+import pytest
+import torch
+from planting import Training, network
+from torch import nn
+from torch.nn import functional
+
+import hooklog
+
+with_and_without_flight = pytest.mark.parametrize("flight_recorder", [0, 10])
+
+
+@with_and_without_flight
+def test_a_scalers_ordinary_overflow(folder, flight_recorder):
+    scaler = torch.amp.GradScaler("cpu", 2.0**26, growth_interval=5)
+    found = Training(folder, scaler=scaler, every=1, flight_recorder=flight_recorder).until(40).found()
+    assert max(hooklog.read(folder).scalars("overview/overflow_steps").values()) >= 5
+    assert found == []
+
+
+@with_and_without_flight
+@pytest.mark.parametrize("fill", [-torch.inf, -1e9])
+def test_an_attention_mask(folder, flight_recorder, fill):
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.qkv, self.softmax, self.head = nn.Linear(8, 48), nn.Softmax(-1), nn.Linear(16, 10)
+
+        def forward(self, x):
+            query, key, value = self.qkv(x.view(-1, 8, 8)).chunk(3, -1)
+            scores = hooklog.tap("scores", (query @ key.mT).masked_fill(torch.ones(8, 8).triu(1).bool(), fill))
+            return self.head((self.softmax(scores) @ value).mean(1))
+
+    found = Training(folder, Attention(), flight_recorder=flight_recorder).until(41).found()
+    run = hooklog.read(folder)
+    if fill == -torch.inf:
+        assert run.scalars("activation_nonfinite/scores")[40] == 64 * 28
+    else:
+        assert run.scalars("activation_min/scores")[40] == fill
+    assert found == []
+
+
+def test_ordinary_sparsity(folder):
+    model = nn.Sequential(nn.Linear(64, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Linear(128, 10))
+    model[1].bias.data.fill_(-1.5)
+    found = Training(folder, model).until(41).found()
+    assert min(hooklog.read(folder).scalars("activation_zeros/2").values()) > 0.9
+    assert found == []
+
+
+def test_logits_that_are_never_positive(folder):
+    model = network()
+    model.head.bias.data -= 10
+    found = Training(folder, model).until(41).found()
+    run = hooklog.read(folder)
+    assert max(run.scalars("activation_max/head").values()) < 0
+    assert set(run.scalars("dead_units/head").values()) == {0}
+    assert found == []
+
+
+def test_a_seldom_used_expert(folder):
+    class Mixture(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts, self.calls = nn.ModuleList(nn.Linear(64, 10) for _ in range(3)), 0
+
+        def forward(self, x):
+            self.calls += 1
+            on_no_rows = self.experts[2](x[:0]).sum()
+            return self.experts[self.calls == 30](x) + on_no_rows
+
+    found = Training(folder, Mixture(), every=1).until(60).found()
+    assert list(hooklog.read(folder).scalars("grad_norm/experts.1.weight")) == [29]
+    assert found == []
+
+
+def test_frozen_layers(folder):
+    model = network()
+    model.fc1.requires_grad_(False)
+    found = Training(folder, model, parameters=[p for p in model.parameters() if p.requires_grad], every=1).until(15)
+    assert model.fc1.weight.grad is None
+    assert found.found() == []
+
+
+@with_and_without_flight
+def test_a_zero_initialised_adapter_through_a_warm_up(folder, flight_recorder):
+    class Adapted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.base = network().requires_grad_(False)
+            self.down, self.up = nn.Linear(64, 4, bias=False), nn.Linear(4, 10, bias=False)
+            nn.init.zeros_(self.up.weight)
+
+        def forward(self, x):
+            return self.base(x) + self.up(self.down(x))
+
+    training = Training(folder, Adapted(), every=1, flight_recorder=flight_recorder)
+    for step in range(30):
+        training.optimizer.param_groups[0]["lr"] = 1e-7 * step**2
+        training.until(step + 1)
+    found, run = training.found(), hooklog.read(folder)
+    down, up = run.scalars("grad_output_norm/down"), run.scalars("grad_output_norm/up")
+    assert down[1] == 0 < down[2] < 1e-6 * up[2]
+    assert found == []
+
+
+def test_training_to_convergence(folder):
+    found = Training(folder, rate=5e-3, every=5, flight_recorder=10).until(700).found()
+    norms = hooklog.read(folder).scalars("grad_output_norm/head")
+    assert min(norms.values()) < norms[0] / 50
+    assert found == []
+
+
+def test_a_regression_that_grows_into_large_targets(folder):
+    training = Training(folder, rate=1e-2, every=50)
+    training.loss = lambda outputs, labels: functional.mse_loss(outputs[:, 0], 1000.0 + 100 * labels)
+    found = training.until(151).found()
+    assert hooklog.read(folder).scalars("activation_max/head")[50] > 500
+    assert found == []
