@@ -56,5 +56,6 @@ class TrainerAdapter:
             self._state = state
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned process makes its own session.
-        return {**vars(self), "watcher": None, "_session": None}
+        # A spawned process makes its own session. Lightning lends its callbacks methods of the module.
+        own = {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
+        return {**own, "watcher": None, "_session": None}

@@ -1,5 +1,7 @@
 import pytest
 
+pytest.register_assert_rewrite("support")
+
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):

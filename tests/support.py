@@ -38,7 +38,7 @@ class Logged:
                         found = (value.tensor.double_val or [text.decode() for text in value.tensor.string_val])[0]
                     else:
                         found = value.simple_value
-                    is_figure = not isinstance(found, str) and not value.tag.endswith("dropped_steps")
+                    is_figure = not isinstance(found, str) and not value.tag.endswith(("dropped_steps", "train/epoch"))
                     if is_figure and len(self.files) == 1:
                         assert event.step not in self.values[value.tag], f"two values of {value.tag} at {event.step}"
                     self.values[value.tag][event.step] = found
@@ -64,9 +64,13 @@ class Logged:
         }
 
 
-def assert_same_figures(actual, expected, rel=1e-4, abs=1e-6):
-    assert actual.scalars(), "nothing was written"
-    assert actual.scalars() == pytest.approx(expected.scalars(), rel=rel, abs=abs)
+def assert_same_figures(actual, expected, rel=1e-4, abs=1e-6, same_draws=True):
+    """The share of zeros is among the drawn values, so where the draws differ it is held to a histogram's 0.02."""
+    found, wanted = actual.scalars(), expected.scalars()
+    assert found, "nothing was written"
+    for key in [key for key in wanted if "activation_zeros/" in key[0] and not same_draws]:
+        assert found.pop(key) == pytest.approx(wanted.pop(key), abs=0.02), key
+    assert found == pytest.approx(wanted, rel=rel, abs=abs)
     for name in expected.names("activations"):
         tag = f"activations/{name}"
         assert {step: h.num for step, h in actual[tag].items()} == {step: h.num for step, h in expected[tag].items()}
@@ -219,3 +223,22 @@ def has_hooks(model):
         or "__deepcopy__" in vars(module)
         for module in model.modules()
     ) or any(parameter._backward_hooks for parameter in model.parameters())
+
+
+def device_cases():
+    """Large tensors that a device's one-pass sums find easy or hard."""
+    normal = torch.randn(200_000, generator=torch.Generator().manual_seed(0))
+    return {
+        "plain": normal,
+        "bfloat16": normal.bfloat16(),
+        "float16": (normal * 1e4).half(),
+        "float64": normal.double() * 1e200,
+        "offset": normal * 0.002 + 0.97,
+        "constant": torch.full_like(normal, 0.1),
+        "chunked": normal.repeat(30),
+        "transposed": normal.view(400, 500).T,
+        "huge": normal * 1e37,
+        "tiny": normal * 1e-30,
+        "nan": normal.index_fill(0, torch.tensor([5, 70_000]), math.nan),
+        "mask": normal.masked_fill(normal > 1, -math.inf),
+    }

@@ -23,6 +23,9 @@ class Kind(Enum):
 
 GRADIENT_OF = {Kind.OUTPUT: Kind.OUTPUT_GRADIENT, Kind.INPUT: Kind.INPUT_GRADIENT}
 
+REDIRECTED = object()
+"""The caller of a call that runs another method than `forward`, whose result is no output of the layer."""
+
 
 class Call(NamedTuple):
     caller: object

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hooklog.core import compiled, copies, internals
-from hooklog.core.calls import Call, Event, Kind, Listener
+from hooklog.core.calls import REDIRECTED, Call, Event, Kind, Listener
 from hooklog.core.outputs import MAX_DEPTH, MAX_TENSORS, inputs_of, named_tensors
 from hooklog.core.passes import Verdict
 from hooklog.core.selection import Member
@@ -86,12 +86,14 @@ class Probe:
         self._recorded = member.recorded
         self._records_input = member.recorded and "inputs" in hooks.tools.config.record
         self._enters = member.encloses or self._records_input
+        self._is_root = member.module() is hooks.tools.selection.model()
         self._token = compiled.token_for(self)
 
     @internals.never_compiled
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not torch.compiler.is_dynamo_compiling():
-            call = Call(self, self._layer, self._recorded, module.training, args, kwargs)
+            caller = REDIRECTED if self._is_root and internals.is_redirected(module) else self
+            call = Call(caller, self._layer, self._recorded and caller is self, module.training, args, kwargs)
             self._run("recording a layer's input", self._hooks.enter, call)
         elif _records_graphs():
             self._trace_entry(module, args, kwargs)
@@ -134,6 +136,8 @@ class Probe:
     def attach(self, may_compile: bool) -> None:
         if (module := self._module()) is None:
             return
+        if may_compile:
+            internals.keep_uncompiled(module)
         internals.hook_module(vars(module), self._key, self.before if self._enters else None, self.after)
         copies.mark(module, self._key, self._module, may_compile)
 

@@ -182,6 +182,11 @@ def _as_dict(table: Any) -> dict[str, Any]:
     return table if isinstance(table, dict) else dict(table.items())
 
 
+def is_redirected(module: nn.Module) -> bool:
+    """To pass through DDP, Lightning calls the module with `training_step` in place of its `forward`."""
+    return getattr(vars(module).get("forward"), "__name__", "") == "wrapped_forward"
+
+
 def has_backward_hooks(module: nn.Module) -> bool:
     return bool(getattr(module, "_backward_hooks", None))
 
@@ -229,6 +234,15 @@ def never_compiled(function: Function) -> Function:
         skip = _eval_frame._FrameAction.SKIP
         _set_strategy(function.__code__, _eval_frame._FrameExecStrategy(skip, skip))
     return function
+
+
+def keep_uncompiled(module: nn.Module) -> None:
+    """Past a graph break Dynamo runs PyTorch's own layers eagerly, unless they have hooks. Ours must not count."""
+    forward = type(module).forward
+    is_stock = getattr(forward, "__module__", "").startswith("torch.nn.") and isinstance(forward, FunctionType)
+    if is_stock and not (module._forward_hooks or module._forward_pre_hooks):
+        actions = _eval_frame._FrameAction
+        _set_strategy(forward.__code__, _eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
 
 
 def opaque_to_dynamo(function: Function) -> Function:
@@ -282,8 +296,8 @@ def awaited(tensor: Any) -> Tensor:
     return tensor.trigger_wait() if isinstance(tensor, pending) else tensor  # type: ignore[no-any-return]
 
 
-def is_fsdp1_module(module: nn.Module) -> bool:
-    return "_flat_param" in vars(module) or "_flat_param" in module._parameters
+FLAT_PARAMETER = "_flat_param"
+"""Where FSDP1 keeps all the parameters inside a module, joined."""
 
 
 def hidden_by(parameter: Tensor) -> str | None:

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from hooklog.core import internals, layouts, topology
 from hooklog.core.backward import Backward, Backwards
-from hooklog.core.calls import GRADIENT_OF, Call, Event, Kind
+from hooklog.core.calls import GRADIENT_OF, REDIRECTED, Call, Event, Kind
 from hooklog.core.gradient_hooks import hook_gradient
 from hooklog.core.meters import CHANNELS, Meter
 from hooklog.core.passes import Pass, Passes, Verdict, verdict
-from hooklog.core.selection import MAX_LAYERS
+from hooklog.core.selection import MAX_LAYERS, ROOT
 from hooklog.core.tools import Tools
 from hooklog.figures.readings import Channel, Ledger, Placement
 from hooklog.figures.records import Layer, Output
@@ -94,6 +94,9 @@ class LayerLog:
                 self._begin_pass(call)
             elif calls[-1] is call.caller:
                 calls.pop()
+            elif calls[-1] is REDIRECTED and call.layer.name == ROOT:
+                calls.pop()
+                outputs = ()
         if call.recorded:
             for suffix, tensor in outputs:
                 self._see(Kind.OUTPUT, call.layer.name + suffix, call.layer, tensor, call.inputs, task)

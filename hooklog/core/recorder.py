@@ -60,11 +60,10 @@ class Recorder:
         self.listen([])
         tapping.leave(self.hooks)
 
-    def has_room(self, outlet: Outlet, step: int) -> bool:
+    def has_room(self, outlet: Outlet) -> bool:
         """Past a bound in bytes a sample is dropped before it costs anything."""
         if outlet.backlog_bytes + self.tools.transfer.bytes_in_flight() <= MAX_BACKLOG_BYTES:
             return True
-        outlet.count_dropped(step)
         self.tools.problems.warn(
             "backlog",
             f"over {MAX_BACKLOG_BYTES >> 20} MB of samples are waiting to be written, so new ones are dropped and "

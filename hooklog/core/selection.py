@@ -196,4 +196,5 @@ def _is_table(module: nn.Module) -> bool:
 def _is_layer_by_default(module: nn.Module) -> bool:
     if _is_leaf(module):
         return not roles.is_dropout(module)
-    return any(parameter is not None for parameter in internals.parameters_of(module).values())
+    held = internals.parameters_of(module).items()
+    return any(parameter is not None and key != internals.FLAT_PARAMETER for key, parameter in held)

@@ -60,10 +60,10 @@ class Stepper:
         """A step that the clock has ended, and whose other optimizers are yet to update."""
         self._paused = False
         self._requested = False
+        self._is_dropping = False
         self._last_written: int | None = None
         self._overflow_known: int | None = None
         self._trailed = False
-        self.has_sampled = False
 
     @property
     def is_recording(self) -> bool:
@@ -75,7 +75,7 @@ class Stepper:
 
     @property
     def is_idle(self) -> bool:
-        return self._sample is None and self._flight is None and self._ended is None and not self._captures
+        return not (self._sample or self._flight or self._ended or self._captures or self._is_dropping)
 
     @property
     def _ended_sample(self) -> Sample | None:
@@ -85,7 +85,9 @@ class Stepper:
 
     def begin(self, step: int) -> None:
         self._paused = self._requested = False
-        if self._schedule.take(step) and self._recorder.has_room(self._outlet, step):
+        is_due = self._schedule.take(step)
+        self._is_dropping = is_due and not self._recorder.has_room(self._outlet)
+        if is_due and not self._is_dropping:
             self._open_sample()
         if self._tools.config.flight_recorder and step >= self._tools.config.start:
             self._flight = self._recorder.open(self._in_training_step, self._check_for_a_clock, is_flight=True)
@@ -105,6 +107,8 @@ class Stepper:
         if flight is not None:
             self._recorder.finish(flight, step)
         if sample is None:
+            if self._is_dropping:
+                self._outlet.count_dropped(step)
             return
         has_layers = bool(sample.layers.kept.outputs)
         if step == self._last_written or (self._requested and not has_layers and self._tools.selection.layers):
@@ -137,7 +141,6 @@ class Stepper:
             self._finish(ended.sample, ended.step, awaits_optimizers=self._ends is not Ends.USER)
 
     def _finish(self, sample: Sample, step: int, awaits_optimizers: bool) -> None:
-        self.has_sampled = True
         if sample.overflowed or topology.is_distributed():
             self._schedule.note_overflow(sample.overflowed)
             self._overflow_known = step
@@ -280,6 +283,8 @@ class Stepper:
                     self._captures.remove(sample)
                     self._listen()
                     step = None if sample.is_empty else claim_step()
-                    if step is not None and self._recorder.has_room(self._outlet, step):
+                    if step is not None and self._recorder.has_room(self._outlet):
                         self._recorder.finish(sample, step, label)
+                    elif step is not None:
+                        self._outlet.count_dropped(step)
                     sample.close()

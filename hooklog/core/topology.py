@@ -87,15 +87,20 @@ class Topology:
         if not is_distributed():
             return None, False
         modules = list(modules)
-        if any(map(internals.is_fsdp1_module, modules)):
+        parameters = [
+            parameter
+            for module in modules
+            for parameter in internals.parameters_of(module).values()
+            if parameter is not None
+        ]
+        if any(internals.hidden_by(parameter) == "FSDP1" for parameter in parameters):
             return frozenset(range(dist.get_world_size())), False
         fully_sharded = internals.loaded_class("torch.distributed.fsdp", "FSDPModule")
         uses_fsdp = any(isinstance(module, fully_sharded) for module in modules)
         peers = self._ddp_ranks
         shardings = {
-            (parameter.device_mesh, parameter.placements)  # type: ignore[union-attr]
-            for module in modules
-            for parameter in internals.parameters_of(module).values()
+            (parameter.device_mesh, parameter.placements)  # type: ignore[attr-defined]
+            for parameter in parameters
             if is_dtensor(parameter)
         }
         for mesh, placements in shardings:

@@ -1,0 +1,60 @@
+"""Fit on two processes under one of Lightning's strategies. Run with a folder and the strategy's name."""
+
+import sys
+import warnings
+
+import pytorch_lightning as pl
+from pytorch_lightning.strategies import ModelParallelStrategy
+from ranks import DATA, OPTIONS, build, sharded
+from support import sgd
+from torch.utils.data import DataLoader
+
+import hooklog
+from hooklog.lightning import HookLogCallback
+
+warnings.simplefilter("error", hooklog.HookLogWarning)
+
+
+class Module(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        for name, layer in build().named_children():
+            self.add_module(name, layer)
+
+    def __getitem__(self, index):
+        return list(self.children())[index]
+
+    def configure_model(self):
+        if self.device_mesh is not None:
+            sharded(self, self.device_mesh["data_parallel"])
+
+    def forward(self, batch):
+        for layer in self.children():
+            batch = layer(batch)
+        return batch
+
+    def training_step(self, batch):
+        return self(batch).square().mean()
+
+    def train_dataloader(self):
+        return DataLoader([batch.chunk(2)[self.global_rank] for batch in DATA.flatten(0, 1)], batch_size=None)
+
+    def configure_optimizers(self):
+        return sgd(self, 0.01)
+
+
+if __name__ == "__main__":
+    folder, strategy = sys.argv[1:]
+    pl.Trainer(
+        accelerator="cpu",
+        devices=2,
+        strategy=ModelParallelStrategy(2, 1) if strategy == "model_parallel" else strategy,
+        logger=pl.loggers.TensorBoardLogger(folder, name="", version=""),
+        callbacks=[HookLogCallback(include=["*", pl.LightningModule], **OPTIONS)],
+        max_epochs=1,
+        use_distributed_sampler=False,
+        accumulate_grad_batches=2,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    ).fit(Module())

@@ -1,0 +1,252 @@
+"""Scenarios for real processes over gloo. Run under torchrun with a folder and scenario names.
+
+Each rank leaves its warnings and results in `<folder>/<scenario>.<rank>.json`.
+"""
+
+import json
+import math
+import os
+import sys
+import time
+import warnings
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from support import EVERYTHING, sgd, unit, x
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+import hooklog
+from hooklog.publish import exchange
+
+OPTIONS = {"every": 1, "record": EVERYTHING, "strict": True}
+# Steps, micro-batches, rows, features.
+DATA = torch.randn(3, 2, 8, 6, generator=torch.Generator().manual_seed(1))
+
+
+def build():
+    """Three outputs, so that FSDP2's shards are uneven and, on four ranks, one is empty."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 2400), nn.ReLU(), nn.Linear(2400, 8), nn.Tanh(), nn.Linear(8, 3))
+    model[0].bias.data[:600] = -50
+    return model
+
+
+def fit(model, part=0, parts=1, quietly=lambda last: nullcontext(), data=DATA):
+    optimizer = sgd(model, 0.01)
+    for micro_batches in data:
+        optimizer.zero_grad()
+        for index, batch in enumerate(micro_batches, 1):
+            with quietly(index == len(micro_batches)):
+                (model(batch.chunk(parts)[part]).square().mean() / len(micro_batches)).backward()
+        optimizer.step()
+
+
+def mine():
+    return dist.get_rank(), dist.get_world_size()
+
+
+def mesh(*shape, names=None):
+    return init_device_mesh("cpu", shape or (dist.get_world_size(),), mesh_dim_names=names)
+
+
+def sharded(model, on):
+    for part in (model[0], model[2], model):
+        fully_shard(part, mesh=on)
+    return model
+
+
+def ddp(folder):
+    model = DistributedDataParallel(build())
+    with hooklog.watch(model, folder, **OPTIONS) as watcher:
+        fit(model, *mine(), lambda last: nullcontext() if last else model.no_sync())
+    unwatched = DistributedDataParallel(build())
+    fit(unwatched, *mine(), lambda last: nullcontext() if last else unwatched.no_sync())
+    return {"log_dir": watcher.log_dir, "identical": all(map(torch.equal, model.parameters(), unwatched.parameters()))}
+
+
+def ddp_wrapped_after_watch(folder):
+    model = build()
+    with hooklog.watch(model, folder, **OPTIONS):
+        fit(DistributedDataParallel(model, gradient_as_bucket_view=True), *mine())
+
+
+def ddp_compiled(folder):
+    model = DistributedDataParallel(build())
+    with hooklog.watch(model, folder, every=2, strict=True):
+        fit(torch.compile(model, backend="aot_eager"), *mine())
+
+
+def fsdp2(folder):
+    model = sharded(build(), mesh())
+    with hooklog.watch(model, folder, **OPTIONS):
+        fit(model, *mine(), lambda last: nullcontext(model.set_requires_gradient_sync(last)))
+
+
+def fsdp2_sharded_after_watch(folder):
+    model = build()
+    with hooklog.watch(model, folder, **OPTIONS):
+        fit(sharded(model, mesh()), *mine())
+
+
+def hsdp(folder):
+    model = sharded(build(), mesh(2, 2, names=("replicate", "shard")))
+    with hooklog.watch(model, folder, **OPTIONS):
+        fit(model, *mine())
+
+
+def split(model, on, local_output):
+    return parallelize_module(model, on, {"0": ColwiseParallel(use_local_output=local_output), "2": RowwiseParallel()})
+
+
+def tensor_parallel(folder, local_output=False):
+    model = split(build(), mesh(), local_output)
+    with hooklog.watch(model, folder, **OPTIONS):
+        fit(model)
+
+
+def tensor_parallel_plain_outputs(folder):
+    tensor_parallel(folder, local_output=True)
+
+
+def fsdp2_with_tensor_parallel(folder):
+    both = mesh(2, 2, names=("data", "tensor"))
+    model = sharded(split(build(), both["tensor"], local_output=False), both["data"])
+    with hooklog.watch(model, folder, **OPTIONS):
+        fit(model, both["data"].get_local_rank(), 2)
+
+
+def fsdp1(folder, use_orig_params=False):
+    model = FullyShardedDataParallel(build(), device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+    with hooklog.watch(model, folder, **OPTIONS):
+        fit(model, *mine())
+
+
+def fsdp1_with_original_parameters(folder):
+    fsdp1(folder, use_orig_params=True)
+
+
+def one_and_five(folder):
+    model = DistributedDataParallel(unit())
+    with hooklog.watch(model, folder, strict=True):
+        model(x((1, 5)[dist.get_rank()])).sum().backward()
+        sgd(model).step()
+
+
+def nan_on_the_last_rank(folder, **options):
+    data = DATA.clone()
+    data[1, 0, -1, 0] = math.nan
+    model = DistributedDataParallel(build())
+    with hooklog.watch(model, folder, **{"every": 1, "strict": True, **options}) as watcher:
+        fit(model, *mine(), data=data)
+    return [[found.kind, found.layer, found.step] for found in watcher.findings]
+
+
+def flight_recorder(folder):
+    return nan_on_the_last_rank(folder, every=50, flight_recorder=4)
+
+
+def scaler_overflow(folder):
+    model, scaler = DistributedDataParallel(unit()), torch.amp.GradScaler("cpu")
+    optimizer = sgd(model, 0)
+    with hooklog.watch(model, folder, strict=True, diagnose=False):
+        for values in ((1, 1e36), (1, 5), (7, 7)):
+            optimizer.zero_grad()
+            scaler.scale(model(x(values[dist.get_rank()])).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+
+def capture_on_every_rank(folder):
+    model = DistributedDataParallel(build())
+    with hooklog.watch(model, folder, strict=True) as watcher:
+        fit(model, *mine())
+        with torch.no_grad(), watcher.capture("val"):
+            model(DATA[0, 0])
+
+
+class Lone(nn.Sequential):
+    """Ranks pair their watchers by class and count. This one's count is apart from the other scenarios'."""
+
+
+def only_rank_0_watches(folder, wrap=DistributedDataParallel):
+    model = wrap(Lone(*build()))
+    with hooklog.watch(model, folder, **OPTIONS) if dist.get_rank() == 0 else nullcontext():
+        fit(model, *mine())
+
+
+def only_rank_0_watches_fsdp2(folder):
+    only_rank_0_watches(folder, lambda model: sharded(model, mesh()))
+
+
+def only_rank_1_watches(folder):
+    model = DistributedDataParallel(build())
+    with hooklog.watch(model, folder, prefix="lone", **OPTIONS) if dist.get_rank() == 1 else nullcontext():
+        fit(model, *mine())
+
+
+def unrelated_models(folder):
+    """As the stages of a pipeline are."""
+    model = build()
+    with hooklog.watch(model, folder, **OPTIONS):
+        fit(model, *mine())
+
+
+def clock_options(folder):
+    try:
+        hooklog.watch(build(), folder, min_seconds=1)
+    except hooklog.ConfigError as error:
+        return str(error)
+
+
+def lagging_rank(folder):
+    """Rank 1's background thread is held up until rank 0 has written all its steps."""
+    exchange.WAIT_SECONDS, send, done = 0.5, exchange.Exchange.send, Path(f"{folder}.done")
+
+    def send_late(self, report):
+        while report.facts.step and not done.exists():
+            time.sleep(0.02)
+        return send(self, report)
+
+    model = DistributedDataParallel(build())
+    with hooklog.watch(model, folder, **OPTIONS) as watcher:
+        exchange.Exchange.send = send_late
+        fit(model, *mine(), data=DATA[:1])
+        watcher.flush()
+        dist.barrier()
+        fit(model, *mine(), data=DATA[1:])
+    done.touch()
+    exchange.Exchange.send = send
+
+
+def dead_rank(folder):
+    """It must come last: rank 1 ends without a word, before its last sample is sent."""
+    exchange.WAIT_SECONDS = 0.5
+    model = DistributedDataParallel(build())
+    with hooklog.watch(model, folder, **OPTIONS) as watcher:
+        fit(model, *mine(), data=DATA[:2])
+        watcher.flush()
+        dist.barrier()
+        if dist.get_rank() == 1:
+            exchange.Exchange.send = lambda *_: time.sleep(600)
+        fit(model, *mine(), data=DATA[2:])
+        dist.barrier()
+        if dist.get_rank() == 1:
+            os._exit(0)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    root, *names = sys.argv[1:]
+    for name in names:
+        dist.barrier()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            result = globals()[name](f"{root}/{name}")
+        said = [str(warning.message) for warning in caught if warning.category is hooklog.HookLogWarning]
+        Path(root, f"{name}.{dist.get_rank()}.json").write_text(json.dumps({"warnings": said, "result": result}))

@@ -1,0 +1,213 @@
+"""Real processes over gloo on loopback, against one process on the joined batch."""
+
+import json
+import math
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from scripts.ranks import DATA, OPTIONS, build, fit
+from support import TESTS, Logged, assert_same_figures, run_python
+
+import hooklog
+
+LAYERS = {"0", "1", "2", "3", "4"}
+POOLED = ["ddp", "ddp_wrapped_after_watch", "fsdp2", "fsdp2_sharded_after_watch", "tensor_parallel"]
+OTHERS = """
+    ddp_compiled tensor_parallel_plain_outputs fsdp1 fsdp1_with_original_parameters one_and_five nan_on_the_last_rank
+    flight_recorder scaler_overflow capture_on_every_rank only_rank_0_watches only_rank_0_watches_fsdp2
+    only_rank_1_watches unrelated_models clock_options lagging_rank dead_rank
+"""
+ON_FOUR = ["ddp", "fsdp2", "hsdp", "tensor_parallel", "fsdp2_with_tensor_parallel"]
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "MASTER_ADDR": "127.0.0.1"}
+
+
+class Ranks:
+    def __init__(self, root, count, scenarios):
+        self.root = root
+        launch = [
+            "--nproc-per-node",
+            count,
+            "--rdzv-backend=c10d",
+            "--rdzv-endpoint=127.0.0.1:0",
+            "--local-addr=127.0.0.1",
+        ]
+        torchrun = "from torch.distributed.run import main; main()"
+        run_python(torchrun, *launch, TESTS / "scripts" / "ranks.py", root, *scenarios, **LOOPBACK)
+
+    def logged(self, name):
+        return Logged(self.root / name)
+
+    def said(self, name, rank=0):
+        return json.loads((self.root / f"{name}.{rank}.json").read_text())
+
+    def marks(self, name):
+        """The ranks behind each layer whose figures are not those of all."""
+        text = list(self.logged(name)["hooklog/layers"].values())[-1]
+        layers = json.loads(text.strip("`").removeprefix("json"))["layers"]
+        return {layer["name"]: layer["ranks"] for layer in layers if "ranks" in layer}
+
+    def assert_warned(self, name, *phrases, rank=0):
+        said = self.said(name, rank)["warnings"]
+        assert len(said) == len(phrases) and all(any(phrase in line for line in said) for phrase in phrases), said
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    return Ranks(tmp_path_factory.mktemp("two"), 2, POOLED + OTHERS.split())
+
+
+@pytest.fixture(scope="module")
+def four(tmp_path_factory):
+    return Ranks(tmp_path_factory.mktemp("four"), 4, ON_FOUR)
+
+
+@pytest.fixture
+def joined(tmp_path):
+    model = build()
+    with hooklog.watch(model, tmp_path / "joined", **OPTIONS):
+        fit(model)
+    return Logged(tmp_path / "joined")
+
+
+def only(logged, *metrics, steps=(0, 1, 2), names=None):
+    return {
+        (tag, step): value
+        for (tag, step), value in logged.scalars().items()
+        if tag.partition("/")[0] in metrics and step in steps and (names is None or tag.partition("/")[2] in names)
+    }
+
+
+def assert_agree(actual, expected, *metrics, **where):
+    wanted = only(expected, *metrics, **where)
+    assert wanted and only(actual, *metrics, **where) == pytest.approx(wanted, rel=1e-4, abs=1e-6)
+
+
+OF_PARAMETERS = ("grad_norm", "weight_norm", "update_ratio", "overview")
+OF_LAYERS = ("activation_mean", "activation_std", "activation_min", "activation_max", "grad_output_norm")
+
+
+def check_pooled(ranks, name, joined):
+    logged = ranks.logged(name)
+    ranks.assert_warned(name)
+    assert len(os.listdir(ranks.root / name)) == 1
+    if "tensor_parallel" not in name:
+        assert_same_figures(logged, joined, same_draws=False)
+        assert logged["dead_units/1"][0] >= 0.25 and ranks.marks(name) == {}
+        return
+    assert_agree(logged, joined, *OF_PARAMETERS)
+    assert_agree(logged, joined, *OF_LAYERS, names={"0", "1"})
+    assert ranks.marks(name) == {"2": [0], "3": [0], "4": [0]}
+
+
+@pytest.mark.parametrize("name", POOLED)
+def test_two_ranks_give_the_figures_of_one_process(two, joined, name):
+    check_pooled(two, name, joined)
+
+
+@pytest.mark.parametrize("name", ON_FOUR)
+def test_four_ranks_give_the_figures_of_one_process(four, joined, name):
+    check_pooled(four, name, joined)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "model_parallel"])
+def test_lightning_strategies(folder, strategy):
+    model = build()
+    with hooklog.watch(model, "joined", include=["*", torch.nn.Sequential], **OPTIONS):
+        fit(model)
+    run_python(TESTS / "scripts" / "lightning_ranks.py", folder, strategy, **LOOPBACK)
+    assert_same_figures(Logged(folder), Logged("joined"), same_draws=False)
+    assert "activations/model" in Logged(folder)
+    assert not Path("runs").exists()
+
+
+def test_training_is_unchanged_and_only_rank_0_has_a_folder(two):
+    assert two.said("ddp")["result"] == {"log_dir": str(two.root / "ddp"), "identical": True}
+    assert two.said("ddp", 1)["result"] == {"log_dir": None, "identical": True}
+
+
+def test_a_pooled_histogram(four):
+    values = build()[0](DATA[0].flatten(0, 1)).flatten()
+    histogram = four.logged("ddp")["activations/0"][0]
+    shares = torch.tensor(histogram.bucket).cumsum(0) / histogram.num
+    true = torch.tensor([(values <= limit).float().mean() for limit in histogram.bucket_limit])
+    assert (shares - true).abs().max() < 0.02
+
+
+def test_compiled_under_ddp(two, joined):
+    two.assert_warned("ddp_compiled")
+    assert_agree(two.logged("ddp_compiled"), joined, *OF_LAYERS, "grad_norm", steps=(0, 2))
+
+
+def test_the_gradient_is_the_mean_over_ranks(two):
+    assert two.logged("one_and_five")["grad_norm/weight"] == {0: 3}
+
+
+def test_plain_outputs_under_tensor_parallelism_are_rank_0s_own(two, joined):
+    name = "tensor_parallel_plain_outputs"
+    assert_agree(two.logged(name), joined, *OF_PARAMETERS)
+    assert_agree(two.logged(name), joined, *OF_LAYERS, names={"2", "3", "4"})
+    assert two.marks(name) == {layer: [0] for layer in LAYERS}
+    assert two.logged(name)["activations/0"][0].num == 16 * 1200
+
+
+@pytest.mark.parametrize("name", ["fsdp1", "fsdp1_with_original_parameters"])
+def test_fsdp1_gives_its_layers_and_never_a_shards_norm(two, joined, name):
+    two.assert_warned(name, "FSDP1 keeps parameters and gradients in pieces")
+    assert_agree(two.logged(name), joined, *OF_LAYERS)
+    assert only(two.logged(name), *OF_PARAMETERS) == {}
+
+
+def test_a_nan_on_any_rank_is_counted(two):
+    assert two.logged("nan_on_the_last_rank")["activation_nonfinite/0"][1] == 2400
+    for name in ("nan_on_the_last_rank", "flight_recorder"):
+        assert two.said(name)["result"] == [["nonfinite", "input", 1]]
+
+
+def test_an_overflow_on_one_rank_is_replaced_on_all(two):
+    logged = two.logged("scaler_overflow")
+    two.assert_warned("scaler_overflow")
+    assert logged["grad_norm/weight"] == {1: 3} and logged["activation_max/model"] == pytest.approx({0: 1e36, 1: 5})
+
+
+def test_a_capture_pools_too(two):
+    assert two.logged("capture_on_every_rank")["val_activations/4"][3].num == 2 * 8 * 3
+
+
+def test_watching_on_rank_0_alone(two, joined):
+    logged = two.logged("only_rank_0_watches")
+    two.assert_warned("only_rank_0_watches", "rank 1 sent nothing")
+    assert_agree(logged, joined, *OF_PARAMETERS)
+    assert two.marks("only_rank_0_watches") == {layer: [0] for layer in LAYERS}
+    own = build()(DATA[0, :, :4].flatten(0, 1))
+    assert logged["activation_std/4"][0] == pytest.approx(own.std(correction=0).item(), rel=1e-4)
+    assert logged["grad_output_norm/4"][0] == pytest.approx(math.sqrt(own.square().sum().item()) * 2 / 24, rel=1e-4)
+
+
+def test_absent_shards_are_left_out(two):
+    name = "only_rank_0_watches_fsdp2"
+    two.assert_warned(name, "rank 1 sent nothing", "Call watch on every rank")
+    assert only(two.logged(name), *OF_PARAMETERS) == {} and two.logged(name).names("activations") == LAYERS
+
+
+def test_watching_on_another_rank_alone(two):
+    two.assert_warned("only_rank_1_watches", "only rank 0 writes", rank=1)
+    assert not (two.root / "only_rank_1_watches").exists()
+
+
+def test_ranks_that_share_no_model_are_not_pooled(two):
+    two.assert_warned("unrelated_models", "rank 0's own")
+    assert two.marks("unrelated_models") == {layer: [0] for layer in LAYERS}
+
+
+def test_options_that_go_by_the_clock_are_refused(two):
+    assert "Use every instead" in two.said("clock_options")["result"]
+
+
+@pytest.mark.parametrize(("name", "rows"), [("lagging_rank", [16, 8, 8]), ("dead_rank", [16, 16, 8])])
+def test_a_rank_that_lags_or_dies_hangs_nothing(two, joined, name, rows):
+    two.assert_warned(name, f"rank 1 sent nothing for step {rows.index(8)}")
+    assert [histogram.num / 3 for histogram in two.logged(name)["activations/4"].values()] == rows
+    assert_agree(two.logged(name), joined, *OF_PARAMETERS)

@@ -1,0 +1,225 @@
+"""The callback, under both Lightning packages."""
+
+import copy
+import importlib
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from support import EVERYTHING, Logged, assert_same_figures, gradient_norms, has_hooks, mlp, run_python, sgd, unit
+from torch.utils.data import DataLoader
+
+import hooklog
+from hooklog.lightning import HookLogCallback
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(workers|logging interval|LeafSpec|exists and is not empty)")
+DATA = torch.randn(96, 6, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(params=["pytorch_lightning", "lightning.pytorch"])
+def pl(request):
+    return importlib.import_module(request.param)
+
+
+def module_of(pl, net=None, **methods):
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = net or mlp()
+
+        def training_step(self, batch):
+            loss = self.net(batch).square().mean()
+            self.log("loss", loss)
+            return loss
+
+        def validation_step(self, batch):
+            self.log("val_loss", self.net(batch).mean())
+
+        def configure_optimizers(self):
+            return sgd(self)
+
+    return type("Module", (Module,), methods)()
+
+
+def fit(pl, module, callback, folder, data=DATA, batch_size=8, validation=None, resume=None, **options):
+    logger = pl.loggers.TensorBoardLogger(folder, name="", version="") if folder else False
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
+    defaults = {"max_epochs": 1, "limit_val_batches": 2 * (validation is not None), "accelerator": "cpu", **quiet}
+    trainer = pl.Trainer(logger=logger, callbacks=[callback], **{**defaults, **options})
+    trainer.fit(module, DataLoader(data, batch_size), validation, ckpt_path=resume)
+    return trainer
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_both_adapters_give_the_same_figures(pl, tmp_path, accumulate):
+    module, options = module_of(pl), {"every": 1, "record": EVERYTHING, "strict": True}
+    model = torch.nn.ModuleDict({"net": copy.deepcopy(module.net)})
+    fit(
+        pl,
+        module,
+        HookLogCallback(**options),
+        tmp_path / "lightning",
+        accumulate_grad_batches=accumulate,
+        gradient_clip_val=0.01,
+    )
+    optimizer = sgd(model)
+    with hooklog.watch(model, tmp_path / "plain", **options):
+        for index, batch in enumerate(DATA.split(8), 1):
+            (model.net(batch).square().mean() / accumulate).backward()
+            if index % accumulate == 0:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+                optimizer.step()
+                optimizer.zero_grad()
+    logged = Logged(tmp_path / "lightning")
+    assert logged.steps() == list(range(12 // accumulate)) and len(logged.files) == 1 and not has_hooks(module)
+    assert_same_figures(logged, Logged(tmp_path / "plain"))
+    assert all(map(torch.equal, module.parameters(), model.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("options", "interval", "expected"),
+    [({}, 4, [0, 3, 7, 11]), ({"every": 8}, 4, [0, 7]), ({"every": 5}, 1, [0, 5, 10]), ({"start": 5}, 4, [7, 11])],
+)
+def test_samples_fall_where_the_trainer_logs(pl, folder, options, interval, expected):
+    fit(
+        pl,
+        module_of(pl),
+        HookLogCallback(**options),
+        folder,
+        batch_size=4,
+        accumulate_grad_batches=2,
+        log_every_n_steps=interval,
+    )
+    logged = Logged(folder)
+    assert logged.steps() == expected and set(expected[1:]) <= set(logged["loss"])
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+def test_mixed_precision(pl, folder, precision, fused):
+    module = module_of(
+        pl,
+        unit(),
+        training_step=lambda self, batch: self.net(batch).sum(),
+        configure_optimizers=lambda self: torch.optim.AdamW(self.parameters(), fused=fused),
+    )
+    # On a CPU the Trainer's own "16-mixed" would turn into bfloat16.
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**16) if precision == "16-mixed" else None
+    plugin = pl.plugins.MixedPrecision(precision, "cpu", scaler)
+    fit(pl, module, HookLogCallback(every=1, strict=True), folder, torch.full((4, 1), 0.5), 1, plugins=[plugin])
+    logged, first = Logged(folder), int(precision == "16-mixed")
+    assert logged["grad_norm/net.weight"] == dict.fromkeys(range(first, 4), 0.5)
+    assert logged["grad_output_norm/net"] == dict.fromkeys(range(first, 4), 1)
+    assert logged["overview/overflow_steps"].get(3, 0) == first
+
+
+def test_manual_optimization_with_two_optimizers(pl, folder):
+    used = {}
+
+    def training_step(self, batch, index):
+        for name, optimizer in zip(("critic", "generator"), self.optimizers()):
+            with optimizer.toggle_model():
+                optimizer.zero_grad()
+                self.manual_backward(
+                    self.net.critic(self.net.generator(batch)).mean() * (1 if name == "critic" else -3)
+                )
+                norms = gradient_norms(self.net[name])
+                used.update({(f"grad_norm/net.{name}.{key}", index): norm for key, norm in norms.items()})
+                optimizer.step()
+        self.log("loss", 1.0)
+
+    module = module_of(
+        pl,
+        torch.nn.ModuleDict({"generator": mlp(6, 8, 4), "critic": mlp(4, 8, 1)}),
+        training_step=training_step,
+        configure_optimizers=lambda self: [sgd(self.net.critic), sgd(self.net.generator)],
+    )
+    module.automatic_optimization = False
+    trainer = fit(pl, module, HookLogCallback(strict=True), folder, log_every_n_steps=4)
+    logged = Logged(folder)
+    assert trainer.global_step == 24 and logged.steps() == [0, *logged["loss"]] == [0, 3, 7, 11]
+    written = {key: value for key, value in logged.scalars().items() if key[0].startswith("grad_norm/")}
+    assert written == pytest.approx({key: norm for key, norm in used.items() if key[1] in (0, 3, 7, 11)})
+
+
+def test_validation_and_sanity_passes_stay_apart(pl, folder):
+    validation = DataLoader(torch.full((10, 6), 1000.0), 5)
+    callback = HookLogCallback(every=1, validation=True, diagnose=False)
+    fit(pl, module_of(pl), callback, folder, validation=validation, val_check_interval=6, accumulate_grad_batches=2)
+    logged = Logged(folder)
+    assert {histogram.num for histogram in logged["activations/net.4"].values()} == {16 * 3}
+    assert {step: histogram.num for step, histogram in logged["val_activations/net.4"].items()} == dict.fromkeys(
+        logged["val_loss"], 15
+    )
+
+
+def test_a_frozen_part_of_training_step_is_recorded(pl, folder):
+    def training_step(self, batch):
+        with torch.no_grad():
+            features = self.net[0].eval()(batch)
+        return self.net[2](features).mean()
+
+    fit(pl, module_of(pl, training_step=training_step), HookLogCallback(diagnose=False), folder)
+    assert Logged(folder).names("activations") == {"net.0", "net.2"}
+
+
+def test_resuming_goes_on_from_the_checkpoint(pl, folder):
+    def dying():
+        module = module_of(pl)
+        torch.nn.init.constant_(module.net[0].bias, -20)
+        return module
+
+    first, second, heard = HookLogCallback(), HookLogCallback(), []
+    fit(pl, dying(), first, folder, batch_size=16, log_every_n_steps=3).save_checkpoint("last.ckpt")
+    second.on_finding(heard.append)
+    fit(pl, dying(), second, folder, batch_size=16, log_every_n_steps=3, max_epochs=2, resume="last.ckpt")
+    assert hooklog.read(folder).steps == [0, 2, 5, 6, 8, 11]
+    assert second.watcher.findings == first.watcher.findings != [] and not heard
+
+
+def test_without_a_logger_it_announces_a_folder(pl, capsys):
+    callback = HookLogCallback()
+    fit(pl, module_of(pl, training_step=lambda self, batch: self.net(batch).mean()), callback, None)
+    assert callback.watcher.log_dir in capsys.readouterr().err and Logged(callback.watcher.log_dir).steps() == [0]
+    assert pickle.loads(pickle.dumps(callback)).config.every_is_default
+
+
+def test_an_exception_loses_no_sample(pl, folder):
+    module = module_of(
+        pl, training_step=lambda self, batch, index: self.net(batch).mean() / (3 - index if index < 3 else None)
+    )
+    with pytest.raises(TypeError):
+        fit(pl, module, HookLogCallback(every=1), folder)
+    assert Logged(folder).steps() == [0, 1, 2, 3] and not has_hooks(module)
+
+
+def test_bad_settings_raise_before_training(pl):
+    with pytest.raises(hooklog.ConfigError, match="Did you mean 'validation'"):
+        HookLogCallback(validaton=True)
+    with pytest.raises(hooklog.ConfigError, match=r"net\.0"):
+        fit(pl, module_of(pl), HookLogCallback(include="nett"), None)
+    assert not Path("runs").exists()
+
+
+def test_a_compiled_module(pl, tmp_path):
+    torch.compiler.reset()
+    module = module_of(pl, training_step=lambda self, batch: self.net(batch).square().mean())
+    compiled = torch.compile(copy.deepcopy(module), backend="aot_eager", fullgraph=True)
+    for name, each in (("eager", module), ("compiled", compiled)):
+        fit(pl, each, HookLogCallback(every=4, strict=True), tmp_path / name)
+    assert_same_figures(Logged(tmp_path / "compiled"), Logged(tmp_path / "eager"))
+
+
+@pytest.mark.parametrize(
+    ("present", "absent"), [("pytorch_lightning", "lightning"), ("lightning.pytorch", "pytorch_lightning")]
+)
+def test_either_package_alone(present, absent):
+    code = f"""
+        import sys
+        sys.modules["{absent}"] = None
+        import {present} as pl
+        from hooklog.lightning import HookLogCallback
+        print(isinstance(HookLogCallback(), pl.Callback))
+    """
+    assert run_python(code).stdout.strip() == "True"

@@ -1,0 +1,96 @@
+"""The transformers Trainer and accelerate, through the callback and through `watch`."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as hf
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from support import Logged, has_hooks, sgd, unit, x
+
+import hooklog
+from hooklog.transformers import HookLogCallback
+
+TOKENS = torch.randint(50, (48, 8), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def trainer_for(*callbacks, **options):
+    torch.manual_seed(0)
+    model = hf.GPT2LMHeadModel(
+        hf.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    )
+    defaults = {
+        "max_steps": 6,
+        "logging_steps": 2,
+        "report_to": "tensorboard",
+        "save_strategy": "no",
+        "max_grad_norm": 0.01,
+    }
+    arguments = hf.TrainingArguments(
+        "out",
+        per_device_train_batch_size=4,
+        gradient_accumulation_steps=2,
+        use_cpu=True,
+        disable_tqdm=True,
+        **{**defaults, **options},
+    )
+    data = [{"input_ids": row, "labels": row} for row in TOKENS]
+    return hf.Trainer(model, arguments, train_dataset=data, eval_dataset=data[:3], callbacks=list(callbacks))
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_the_callback_shares_the_trainers_file_and_axis(bf16):
+    callback = HookLogCallback(strict=True)
+    trainer = trainer_for(callback, bf16=bf16, eval_strategy="steps", eval_steps=1)
+    trainer.train()
+    logged = Logged(callback.watcher.log_dir)
+    assert logged.steps() == [1, 2, 4, 6] and not has_hooks(trainer.model.transformer)
+    assert not any("hooklog" in file.name for file in logged.files)
+    assert {step: logged["overview/grad_norm"][step] for step in (2, 4, 6)} == pytest.approx(
+        logged["train/grad_norm"], rel=1e-4
+    )
+    assert {histogram.num for histogram in logged["activations/lm_head"].values()} == {8 * 8 * 50}
+
+
+def test_resuming_goes_on_in_the_same_folder():
+    options = {"report_to": "none", "save_strategy": "steps", "save_steps": 3}
+    first, second = HookLogCallback(), HookLogCallback()
+    trainer_for(first, max_steps=3, **options).train()
+    trainer_for(second, **options).train(resume_from_checkpoint=True)
+    assert first.watcher.log_dir == second.watcher.log_dir and Path(first.watcher.log_dir).parent == Path("out/runs")
+    assert hooklog.read("out").steps == [1, 2, 4, 6]
+
+
+def test_watch_under_the_trainer(folder):
+    trainer = trainer_for(logging_steps=1, report_to="none", bf16=True, eval_strategy="steps", eval_steps=1)
+    with hooklog.watch(trainer.model, folder, every=1, strict=True):
+        trainer.train()
+    norms = [entry["grad_norm"] for entry in trainer.state.log_history if "grad_norm" in entry]
+    logged = Logged(folder)
+    assert list(logged["overview/grad_norm"].values()) == pytest.approx(norms, rel=1e-4) and len(norms) == 6
+    assert {histogram.num for histogram in logged["activations/lm_head"].values()} == {8 * 8 * 50}
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_watch_under_accelerate_with_a_scaler(folder, given):
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    accelerator.scaler = torch.amp.GradScaler("cpu")  # what mixed_precision="fp16" sets up on a GPU
+    model = unit()
+    model, optimizer = accelerator.prepare(model, sgd(model))
+    with hooklog.watch(model, folder, every=1, optimizer=optimizer if given else None, strict=True, diagnose=False):
+        for value in (1, 3, 1e36, 1, 5, 7):
+            with accelerator.accumulate(model):
+                accelerator.backward(model(x(value)).sum())
+                optimizer.step()
+                optimizer.zero_grad()
+    logged = Logged(folder)
+    assert logged["grad_norm/weight"] == {0: 2, 2: 6} and logged["overview/overflow_steps"] == {1: 1, 2: 1}
+    assert logged["grad_output_norm/model"][2] == pytest.approx(math.sqrt(0.5))
