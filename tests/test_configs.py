@@ -147,3 +147,13 @@ def test_lightning_cli_leaves_unnamed_options_to_the_file_and_the_trainer(comman
     path = CONFIGS / "hunt-nan.yaml"
     chosen = _config_under(command_line, {"config": str(path), "bins": 8}, "--trainer.callbacks.every=7")
     assert chosen == resolve(path, {"bins": 8, "every": 7})
+
+
+@pytest.mark.parametrize("filters", ["layer", 0, ["layer"], ["type:Linear", "re:^lay", "1.10", 0]])
+def test_lightning_cli_writes_filters_so_that_they_load_again(command_line, filters, capsys):
+    options = {"include": filters, "diagnose": {"patience": 3}}
+    with pytest.raises(SystemExit, match="0"):
+        _config_under(command_line, options, "--print_config")
+    with open("printed.yaml", "w") as file:
+        file.write(capsys.readouterr().out)
+    assert command_line("--config", "printed.yaml").callbacks[0].config == hooklog.Config(**options)

@@ -93,6 +93,10 @@ class Config:
         return Thresholds(**check_thresholds(self.diagnose))
 
 
+# LightningCLI saves a value as the first member that takes it, and `type` takes anything. So plain ones come first.
+_Filters = str | int | Sequence[int | Filter] | Filter | None
+
+
 class Options(TypedDict, total=False):
     """`Config`'s fields as keyword arguments. LightningCLI accepts only those that a signature spells out."""
 
@@ -100,8 +104,8 @@ class Options(TypedDict, total=False):
     start: int
     min_seconds: float | None
     budget: float | None
-    include: Filter | int | Sequence[Filter | int] | None
-    exclude: Filter | int | Sequence[Filter | int] | None
+    include: _Filters
+    exclude: _Filters
     record: str | Sequence[str]
     histogram_values: int | None
     bins: int

@@ -23,6 +23,7 @@ _CORE_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "b
 # What word processors and web pages put in place of a space or a quote.
 _TYPOGRAPHY = str.maketrans({"\xa0": " ", "\ufeff": None, "\u200b": None, "“": '"', "”": '"', "‘": "'", "’": "'"})
 _MISTYPED_LINE = re.compile(r"^\w+(:\S| *=| +[^\s:#][^:\n]*$)", re.MULTILINE)
+_MARKDOWN_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _LINE_FORM = "expected a line such as 'every: 50', with a colon and a space after the name."
 
 
@@ -65,7 +66,8 @@ def _read(path: str) -> str:
         except UnicodeDecodeError:
             continue
         # YAML refuses a tab even where it cannot change the meaning.
-        return "\n".join(line.rstrip().expandtabs(4) for line in text.splitlines())
+        text = "\n".join(line.rstrip().expandtabs(4) for line in text.splitlines())
+        return _MARKDOWN_FENCE.sub("", text)
     raise ConfigError(f"{path} is not text. Save it as UTF-8.")
 
 
@@ -128,8 +130,17 @@ def _options(root: yaml.Node | None) -> dict[str, Any]:
         with _blaming(key):
             name = _name(key, taken=options)
             refuse_unknown([name])
-            options[name] = check_option(name, _value(name, node))
+            options[name] = _checked(name, _value(name, node))
     return options
+
+
+def _checked(option: str, value: object) -> Any:
+    try:
+        return check_option(option, value)
+    except ConfigError:
+        if value is not None:
+            raise
+        raise ConfigError(f"{option} has no value. Give it one, or remove the line to get the default.") from None
 
 
 def _value(option: str, node: yaml.Node) -> Any:
