@@ -1,0 +1,106 @@
+"""The wheel, and hooklog as it is without its extras."""
+
+import configparser
+import email
+import importlib
+import pkgutil
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from support import ROOT, run_python
+
+import hooklog
+
+OPTIONAL = ["lightning", "pytorch_lightning", "transformers", "accelerate", "matplotlib", "pandas", "sklearn", "tqdm"]
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built from a copy, since setuptools leaves files beside the source and would pack stale ones."""
+    source = tmp_path_factory.mktemp("source")
+    for name in ("hooklog", "tests"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--skip-dependency-check"]
+    built = subprocess.run(command, cwd=source, capture_output=True, text=True)
+    assert built.returncode == 0, built.stdout + built.stderr
+    (path,) = source.glob("dist/*.whl")
+    return zipfile.Path(path)
+
+
+def about(wheel, name):
+    return (wheel / f"hooklog-{hooklog.__version__}.dist-info" / name).read_text(encoding="utf-8")
+
+
+def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
+    packed = {name for name in wheel.root.namelist() if ".dist-info" not in name and not name.endswith("/")}
+    files = (path for path in (ROOT / "hooklog").rglob("*.*") if "__pycache__" not in path.parts)
+    assert packed == {path.relative_to(ROOT).as_posix() for path in files}
+    assert {"hooklog/py.typed", "hooklog/view/dashboard/static/index.js"} <= packed
+    assert any(name.endswith("/LICENSE") for name in wheel.root.namelist())
+
+
+def test_the_wheel_declares_the_command_and_the_tab(wheel):
+    from tensorboard.plugins.base_plugin import TBLoader
+
+    entries = configparser.ConfigParser()
+    entries.read_string(about(wheel, "entry_points.txt"))
+    assert pkgutil.resolve_name(entries["console_scripts"]["hooklog"])(["--version"]) == 0
+    assert issubclass(pkgutil.resolve_name(entries["tensorboard_plugins"]["hooklog"]), TBLoader)
+
+
+def test_the_wheel_requires_nothing_that_belongs_to_an_extra(wheel):
+    metadata = email.message_from_string(about(wheel, "METADATA"))
+    assert {"lightning", "transformers", "notebook", "demo"} <= set(metadata.get_all("Provides-Extra"))
+    required = {line.partition(">=")[0] for line in metadata.get_all("Requires-Dist") if "extra ==" not in line}
+    assert required == {"torch", "tensorboard", "numpy", "PyYAML", "google-crc32c"}
+
+
+def test_the_quick_start_runs_from_the_wheel_with_no_extra(wheel, tmp_path):
+    wheel.root.extractall(tmp_path / "site")
+    code = f"""
+        import sys
+        sys.modules.update(dict.fromkeys({OPTIONAL}))
+        sys.path.insert(0, {str(tmp_path / "site")!r})
+        import torch, hooklog, hooklog.cli
+        assert hooklog.__file__.startswith(sys.path[0])
+        model = torch.nn.Linear(4, 2)
+        optimizer = torch.optim.SGD(model.parameters())
+        hooklog.watch(model)
+        for _ in range(51):
+            model(torch.randn(8, 4)).sum().backward()
+            optimizer.step()
+    """
+    assert "Warning" not in run_python(code).stderr
+    assert hooklog.read("runs").steps == [0, 50]
+
+
+@pytest.mark.parametrize(
+    ("extra", "absent", "command"),
+    [
+        ("lightning", ["lightning.pytorch", "pytorch_lightning"], "pip install pytorch-lightning"),
+        ("transformers", ["transformers.trainer_callback"], "pip install transformers accelerate"),
+    ],
+)
+def test_a_callback_names_its_missing_extra(extra, absent, command, monkeypatch):
+    monkeypatch.delitem(sys.modules, f"hooklog.{extra}", raising=False)
+    for module in absent:
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImportError, match=f"{command}.*{extra}"):
+        importlib.import_module(f"hooklog.{extra}")
+
+
+def test_reading_a_run_imports_no_framework():
+    code = f"""
+        import sys, hooklog
+        frameworks = ["torch", "lightning", "pytorch_lightning"]
+        hooklog.read({str(ROOT / "tests" / "fixtures" / "format-1")!r})
+        print([name for name in frameworks if name in sys.modules])
+        import hooklog.lightning  # the control
+        print([name for name in frameworks if name in sys.modules] == frameworks)
+    """
+    assert run_python(code).stdout.split() == ["[]", "True"]
