@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from hooklog.findings.trace import Symptom
+from hooklog.problems import listed
 
 _FORWARD = {"dead_units", "saturation", "exploding_activation"}
 _BACKWARD = {"vanishing_gradient", "exploding_gradient", "no_gradient"}
@@ -17,6 +18,10 @@ _CAN_CAUSE = {
 
 # For this many samples after a finding, all that it can cause is taken for its echo.
 _ECHO_SAMPLES = 2
+# Figures near a threshold come and go. A trouble is over once it has stayed away for this long, by both counts.
+_CALM_SAMPLES, _CALM_STEPS = 5, 200
+# Once a trouble has shown in this many layers' outputs, the whole network is upset, and may lurch any way.
+_WIDESPREAD = 3
 
 _Key = tuple[str, str]
 
@@ -26,46 +31,72 @@ class Causes:
         self._sample = 0
         self._reported_at: dict[str, int] = {}
         """By kind."""
+        self._lasting: dict[str, tuple[int, int]] = {}
+        """The kinds of trouble under way, each with the sample and step that last showed it."""
+        self._upset_layers: set[str] = set()
         self._explained: set[_Key] = set()
         self._unconfirmed: dict[_Key, int] = {}
 
-    def adopt(self, kind: str, layer: str) -> bool:
+    def adopt(self, kind: str, layer: str, step: int) -> bool:
         """Take in a finding made elsewhere. False if its cause has been reported already."""
-        is_new = (kind, layer) not in self._explained and not self._is_echo(kind)
-        self._explained.add((kind, layer))
+        symptom = Symptom(kind, layer, 0, "", sudden=True)
+        is_new = _key(symptom) not in self._explained and not self._follows(symptom)
+        self._explain(symptom, step)
         self._reported_at[kind] = self._sample
         return is_new
 
     def new_among(self, symptoms: Sequence[Symptom], step: int) -> list[Symptom]:
         self._sample += 1
-        lasting = {symptom.kind for symptom in symptoms if _key(symptom) in self._explained}
+        self._forget_what_is_over(step)
+        for symptom in symptoms:
+            if _key(symptom) in self._explained:
+                self._explain(symptom, step)
         waiting, self._unconfirmed = self._unconfirmed, {}
         new = []
         for symptom in _causes_first(symptoms):
             key = _key(symptom)
             if key in self._explained:
                 continue
-            if self._is_echo(symptom.kind) or (not symptom.sudden and _any_causes(lasting, symptom.kind)):
-                self._explained.add(key)
-            elif symptom.tentative and key not in waiting:
-                self._unconfirmed[key] = step
-            else:
-                self._explained.add(key)
+            if not self._follows(symptom):
+                if symptom.tentative and key not in waiting:
+                    self._unconfirmed[key] = step
+                    continue
                 self._reported_at[symptom.kind] = self._sample
-                new.append(symptom._replace(since=waiting.get(key, symptom.since)))
+                message = symptom.message + self._elsewhere(symptom, symptoms)
+                new.append(symptom._replace(message=message, since=waiting.get(key, symptom.since)))
+            self._explain(symptom, step)
         return new
 
-    def _is_echo(self, kind: str) -> bool:
-        fresh = {cause for cause, sample in self._reported_at.items() if self._sample - sample <= _ECHO_SAMPLES}
-        return _any_causes(fresh, kind)
+    def _elsewhere(self, found: Symptom, symptoms: Sequence[Symptom]) -> str:
+        alike = (other for other in symptoms if other.kind == found.kind and other.layer != found.layer)
+        layers = [other.layer for other in alike if _key(other) not in self._explained]
+        return f" It also shows in {listed(layers)}." if layers else ""
+
+    def _explain(self, symptom: Symptom, step: int) -> None:
+        self._explained.add(_key(symptom))
+        self._lasting[symptom.kind] = (self._sample, step)
+        if symptom.kind in _FORWARD:
+            self._upset_layers.add(symptom.layer)
+
+    def _forget_what_is_over(self, now: int) -> None:
+        self._lasting = {
+            kind: (sample, step)
+            for kind, (sample, step) in self._lasting.items()
+            if self._sample - sample <= _CALM_SAMPLES or now - step <= _CALM_STEPS
+        }
+        if not self._lasting:
+            self._upset_layers.clear()
+
+    def _follows(self, symptom: Symptom) -> bool:
+        """An earlier finding explains it."""
+        if len(self._upset_layers) >= _WIDESPREAD:
+            return True
+        fresh = (cause for cause, sample in self._reported_at.items() if self._sample - sample <= _ECHO_SAMPLES)
+        return any(symptom.kind in _CAN_CAUSE.get(cause, ()) for cause in (fresh if symptom.sudden else self._lasting))
 
 
 def _key(symptom: Symptom) -> _Key:
     return symptom.kind, symptom.layer
-
-
-def _any_causes(causes: set[str], kind: str) -> bool:
-    return any(kind in _CAN_CAUSE.get(cause, ()) for cause in causes)
 
 
 def _causes_first(symptoms: Sequence[Symptom]) -> list[Symptom]:

@@ -33,7 +33,7 @@ class Diagnoser:
         if finding.kind == nonfinite.KIND:
             was_nonfinite, self._is_nonfinite = self._is_nonfinite, True
             return not was_nonfinite
-        return self._causes.adopt(finding.kind, finding.layer) and not self._is_nonfinite
+        return self._causes.adopt(finding.kind, finding.layer, finding.step) and not self._is_nonfinite
 
     def examine(self, report: Report, dead_units: dict[str, float]) -> list[Finding]:
         trace = Trace(report, dead_units)

@@ -31,15 +31,20 @@ class ExplodingActivations:
 
     def __call__(self, trace: Trace) -> Iterator[Symptom]:
         self._follow_targets(trace)
-        spreads, sizes = {}, {}
-        for row in trace.body:
-            summary = row.summary
-            if summary is not None and "float" in row.output.dtype and (rms := summary.rms) >= 0:
-                spreads[row.name] = rms
-                # Capped by the maximum, so that a mask's huge negative values do not count.
-                sizes[row.name] = rms if rms < summary.high else max(summary.high, 0.0)
-        least = self._factor * _SETTLED_FLOOR
-        large = [row for row in trace.body if sizes.get(row.name, 0.0) >= least]
+        summaries, least = trace.summaries, self._factor * _SETTLED_FLOOR
+        spreads = {
+            name: rms
+            for name, output in trace.body_outputs
+            if (summary := summaries.get(name)) is not None
+            and (rms := math.hypot(summary.mean, summary.std)) >= 0
+            and output.shape
+            and "float" in output.dtype
+        }
+        sizes, large = {}, []
+        if max(spreads.values(), default=0.0) >= least:
+            # Capped by the maximum, so that a mask's huge negative values do not count.
+            sizes = {name: min(rms, max(summaries[name].high, 0.0)) for name, rms in spreads.items()}
+            large = [trace.row(name) for name, size in sizes.items() if size >= least]
         found = self._against_history(trace, large, sizes)
         is_sudden = found is not None and not self._was_found
         found = found or self._across_depth(trace, large, sizes)
@@ -55,10 +60,10 @@ class ExplodingActivations:
         if not self._first_pull:
             # Under a squared error, the first errors are about the targets.
             self._first_pull = trace.pull
-            self._target_size = max(_FLOOR, trace.pull / 2)
-        elif math.isclose(trace.pull, self._first_pull, rel_tol=1e-3) and (head := trace.graded[-1].summary):
+            self._target_size = _FLOOR if _is_all_error(trace) else max(_FLOOR, trace.pull / 2)
+        elif math.isclose(trace.pull, self._first_pull, rel_tol=1e-3) and trace.head and trace.head.summary:
             # Under an absolute error the pull never changes, and the outputs must be taken on trust.
-            self._target_size = max(self._target_size, head.rms)
+            self._target_size = max(self._target_size, trace.head.summary.rms)
 
     def _against_history(self, trace: Trace, large: list[Row], sizes: dict[str, float]) -> _Found:
         oldest, latest = self._recent.oldest, self._recent.latest
@@ -69,7 +74,8 @@ class ExplodingActivations:
             return None
         rows = [row for row in trace.body if row.name in sizes]
         growths = [sizes[row.name] / self._usual(row) for row in rows]
-        first = next(index for index, growth in enumerate(growths) if growth >= max(growths) ** 0.5)
+        least = max(growths) ** 0.5
+        first = next(index for index, growth in enumerate(growths) if growth >= least)
         row = rows[first]
         is_alone = growths[first] >= self._factor / 3 * max([1.0, *growths[:first]])
         has_jumped = is_alone and self._has_jumped(trace, row, suspects, sizes)
@@ -101,8 +107,7 @@ class ExplodingActivations:
         if not large:
             return None
         inputs = [given.rms for given in trace.report.values[Channel.MODEL_INPUT].values() if given.has_statistics]
-        rows = [row for row in trace.body if row.name in sizes]
-        start = max(self._target_size, inputs[0] if inputs else min(sizes[rows[0].name], self._factor))
+        start = max(self._target_size, inputs[0] if inputs else min(next(iter(sizes.values())), self._factor))
         largest, known = start, self._recent.latest
         for row in large:
             size = sizes[row.name]
@@ -112,14 +117,15 @@ class ExplodingActivations:
                 return row, f"Its output is about {size:.3g}, far above all that comes before it. {ADVICE}"
             largest = max(largest, size)
         # A residual stream may grow a thousandfold, and is normalised before the head.
-        if not _has_grown(rows[-1], sizes, start, self._factor**2):
+        if not _has_grown(trace.row(next(reversed(sizes))), sizes, start, self._factor**2):
             return None
-        row = next(row for row in rows if sizes[row.name] > self._factor**0.5 * start)
+        row = trace.row(next(name for name, size in sizes.items() if size > self._factor**0.5 * start))
         return row, f"From here on, outputs grow with depth from about {start:.3g} to {largest:.3g}. {ADVICE}"
 
     def _near_float16_limit(self, trace: Trace) -> _Found:
-        for row in trace.rows:
-            if row.output.dtype == "float16" and row.summary is not None:
+        halves = [name for name, output in trace.report.facts.outputs.items() if output.dtype == "float16"]
+        for row in map(trace.row, halves):
+            if row.summary is not None:
                 is_mask = row.summary.low < -0.98 * _FLOAT16_MAX
                 peak = row.summary.high if is_mask else row.summary.peak
                 if peak >= self._float16_limit:
@@ -128,6 +134,14 @@ class ExplodingActivations:
                         "it down."
                     )
         return None
+
+
+def _is_all_error(trace: Trace) -> bool:
+    """The mean squared error is that of the outputs themselves, so the targets are small beside them."""
+    if trace.head is None or trace.head.summary is None:
+        return False
+    error = trace.pull * math.sqrt(trace.head.output.shape[-1] if len(trace.head.output.shape) > 1 else 1) / 2
+    return math.isclose(error, trace.head.summary.rms, rel_tol=0.2)
 
 
 def _has_grown(row: Row, sizes: dict[str, float], base: float, factor: float) -> bool:

@@ -1,7 +1,7 @@
 """A gradient is far larger than it used to be, or than at the layers after it."""
 
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import takewhile
 
 from hooklog.config import Thresholds
 from hooklog.findings.origins import gradient_origin, origin_of_change
@@ -11,6 +11,7 @@ KIND = "exploding_gradient"
 ADVICE = "Try gradient clipping or a lower learning rate, and check that batch."
 
 _SAMPLES_TO_SETTLE = 3
+_LEAST_RISE = 1.5
 # Half the pull of a batch that a classifier gets all wrong.
 _ORDINARY_PULL = 0.7
 
@@ -27,30 +28,27 @@ class ExplodingGradients:
         self._largest_pull = self._largest_at_head = self._largest_of_parameters = 0.0
 
     def __call__(self, trace: Trace) -> Iterator[Symptom]:
-        # How far each gradient stands above all later ones. That ratio holds still while a model converges.
-        ceilings = list(accumulate(reversed(trace.gradients), max))[-2::-1]
-        rises = {row.name: own / later for row, own, later in zip(trace.graded, trace.gradients, ceilings) if later}
+        rises, largest = _rises(trace), max(trace.parameter_gradients.values(), default=0.0)
         symptom = (
             self._from_the_loss(trace)
             or self._at_one_layer(trace, rises)
             or self._across_depth(trace)
-            or self._in_a_parameter(trace)
+            or self._in_a_parameter(trace, largest)
         )
         if symptom is not None:
             yield symptom
             return
         self._rises.add(rises)
         self._parameters.add(trace.parameter_gradients)
-        self._largest_of_parameters = max([self._largest_of_parameters, *trace.parameter_gradients.values()])
-        if trace.graded:
-            self._pulls.add({trace.graded[-1].name: trace.pull})
+        self._largest_of_parameters = max(self._largest_of_parameters, largest)
+        if trace.head is not None:
+            self._pulls.add({trace.head.name: trace.pull})
             self._largest_pull = max(self._largest_pull, trace.pull)
             self._largest_at_head = max(self._largest_at_head, trace.gradients[-1])
 
     def _from_the_loss(self, trace: Trace) -> Symptom | None:
-        if not trace.graded:
+        if (head := trace.head) is None:
             return None
-        head = trace.graded[-1]
         recent = max(self._pulls.of(head.name), default=0.0)
         if not is_loss_spike(trace.pull, recent, self._largest_pull, self._factor):
             return None
@@ -59,34 +57,46 @@ class ExplodingGradients:
         return Symptom(KIND, layer, head.position, f"{message} It grows {place}. {ADVICE}")
 
     def _at_one_layer(self, trace: Trace, rises: dict[str, float]) -> Symptom | None:
-        for row in reversed(trace.graded):
-            rise = rises.get(row.name, 0.0)
-            if rise >= self._factor / 4 and self._is_unusual(trace, row, rise):
+        if max(rises.values(), default=0.0) < _LEAST_RISE:
+            return None
+        for name, rise in rises.items():
+            if rise >= _LEAST_RISE and self._is_unusual(trace, row := trace.row(name), rises):
                 layer, place = origin_of_change(trace, row, rise)
                 history = self._rises.of(row.name)
                 past = f"where {max(history):.2g} times was the most lately" if history else "from the first sample"
-                message = f"The gradient at {row.name} is {row.gradient:.3g}, {rise:,.0f} times any later layer's"
-                return Symptom(KIND, layer, row.position, f"{message}, {past}. It grows {place}. {ADVICE}")
+                message = f"The gradient at {row.name} is {row.gradient:.3g}, {rise:,.1f} times any later layer's"
+                message = f"{message}, {past}. It grows {place}. {ADVICE}"
+                return Symptom(KIND, layer, row.position, message, sudden=bool(history))
         return None
 
-    def _is_unusual(self, trace: Trace, row: Row, rise: float) -> bool:
-        # A faint second head at the end makes all else rise above it, so the gradient itself must be large too.
-        gradient, history = row.gradient or 0.0, self._rises.of(row.name)
+    def _is_unusual(self, trace: Trace, row: Row, rises: dict[str, float]) -> bool:
+        gradient, rise, history = row.gradient or 0.0, rises[row.name], self._rises.of(row.name)
         if history:
+            # A faint second head at the end makes all else rise above it, so the gradient itself must be large too.
+            if gradient < _LEAST_RISE * self._largest_at_head or rise < self._factor * max(history):
+                return False
+            # Faint layers catch up many times over in early training, but together.
             floor = 0.25 if len(history) >= _SAMPLES_TO_SETTLE else 1.0
-            return gradient > 2 * self._largest_at_head and rise >= self._factor * max(floor, *history)
+            return rise >= self._factor * floor or self._rose_alone(row, rises)
         # A normalisation that scales small values up rightly scales their gradient up.
         consumer = trace.consumer_of(row)
         scaled = 1.0 if consumer is None else _size(consumer) / _size(row)
         return gradient > 1 and rise >= self._factor * max(1.0, scaled)
 
+    def _rose_alone(self, row: Row, rises: dict[str, float]) -> bool:
+        """It had a gradient before, and every later layer's is about as it was."""
+        before, later = self._rises.latest, takewhile(lambda name: name != row.name, rises)
+        if row.name != row.layer.name or not before.get(row.name):
+            return False
+        return all(rises[name] <= self._factor / 10 * before.get(name, 0.0) for name in later)
+
     def _across_depth(self, trace: Trace) -> Symptom | None:
-        if not trace.graded or not trace.gradients[-1]:
+        if trace.head is None or not trace.gradients[-1]:
             return None
         # A network that makes large outputs of small inputs has as large a gain on the way back.
-        at_head = max(trace.gradients[-1], self._largest_at_head) * max(1.0, _size(trace.graded[-1]))
+        at_head = max(trace.gradients[-1], self._largest_at_head) * max(1.0, _size(trace.head))
         least = max(1.0, self._factor**2 * at_head)
-        if max(trace.gradients) < least:
+        if trace.largest_gradient < least:
             return None
         row = max(trace.graded, key=lambda row: (row.gradient or 0.0) * min(1.0, _size(row)))
         if (row.gradient or 0.0) * min(1.0, _size(row)) < least:
@@ -99,13 +109,13 @@ class ExplodingGradients:
             f"{row.gradient:.3g} here. Try residual connections, a smaller initialisation or gradient clipping.",
         )
 
-    def _in_a_parameter(self, trace: Trace) -> Symptom | None:
+    def _in_a_parameter(self, trace: Trace, norm: float) -> Symptom | None:
         """No output's gradient shows a blow-up within the first layer, such as a recurrence's."""
-        norms, parameters = trace.parameter_gradients, trace.report.facts.parameters
-        name = max(norms, key=norms.__getitem__, default=None)
-        if name is None or norms[name] <= 3 * self._largest_of_parameters:
+        if norm <= 3 * self._largest_of_parameters:
             return None
-        norm, layer, history = norms[name], parameters[name].layer, self._parameters.of(name)
+        norms, parameters = trace.parameter_gradients, trace.report.facts.parameters
+        name = max(norms, key=norms.__getitem__)
+        layer, history = parameters[name].layer, self._parameters.of(name)
         others = max((other for key, other in norms.items() if parameters[key].layer != layer), default=0.0)
         if history:
             is_unusual = 0 < self._factor * max(history) <= norm and norm >= 10 * others
@@ -115,6 +125,17 @@ class ExplodingGradients:
             past = f"and no other layer's exceeds {others:.3g}"
         message = f"The gradient of {name} is {norm:.3g}, {past}. {ADVICE}"
         return Symptom(KIND, layer, trace.position_of(layer), message) if is_unusual else None
+
+
+def _rises(trace: Trace) -> dict[str, float]:
+    """How far each gradient stands above all later ones, last first. That holds still while a model converges."""
+    rises, later = {}, 0.0
+    for name, own in zip(reversed(trace.graded_names), reversed(trace.gradients)):
+        if later:
+            rises[name] = own / later
+        if own > later:
+            later = own
+    return rises
 
 
 def _size(row: Row) -> float:

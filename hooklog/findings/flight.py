@@ -5,8 +5,9 @@ It runs on the training thread as each step's row lands, so that the very next s
 
 import math
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, islice
 
 from hooklog.config import Thresholds
 from hooklog.documents import Finding
@@ -97,14 +98,18 @@ class FlightLog:
         return forward_origin(poisoned, unusual)
 
     def _find_spike(self, outputs: dict[str, Output], row: FlightRow) -> Finding | None:
-        body = _body(outputs, row)
-        if not body:
+        head, tail = _head_and_tail(outputs, row)
+        if head is None:
             return None
-        head, factor = body[-1], self._limits.exploding_gradient
-        peak, at_head = max(map(row.gradients.__getitem__, body)), row.gradients[head]
+        gradients, factor = row.gradients, self._limits.exploding_gradient
+        largest = max(gradients, key=gradients.__getitem__)
+        if largest in tail or largest not in outputs or not outputs[largest].shape:
+            largest = max(_body(outputs, row, tail), key=gradients.__getitem__)
+        peak, at_head = gradients[largest], gradients[head]
         now, finding = pull(at_head, outputs[head]), None
         if len(self._peaks) >= _LEAST_COMPARED_STEPS and 0 < factor * max(self._peaks) <= peak:
-            grown = _growths(row.gradients, [old.gradients for old in self._ring], body)
+            body = _body(outputs, row, tail)
+            grown = _growths(gradients, [old.gradients for old in self._compared_rows()], body)
             is_from_within = peak > 2 * self._largest_at_head and _is_sharp(list(grown.values()), factor)
             if is_from_within or exploding_gradients.is_loss_spike(now, max(self._pulls), self._largest_pull, factor):
                 finding = self._explain_spike(outputs, row, _most_grown(grown) or body, peak)
@@ -113,12 +118,15 @@ class FlightLog:
         self._largest_pull, self._largest_at_head = max(self._largest_pull, now), max(self._largest_at_head, at_head)
         return finding
 
+    def _compared_rows(self) -> Iterator[FlightRow]:
+        return islice(reversed(self._ring), _COMPARED_STEPS)
+
     def _explain_spike(self, outputs: dict[str, Output], row: FlightRow, affected: list[str], peak: float) -> Finding:
         evidence = (
             f"The largest output gradient is {peak:.3g}, against at most {max(self._peaks):.3g} in the "
             f"{len(self._peaks)} steps before."
         )
-        grown = _growths(row.activations, [old.activations for old in self._ring], list(outputs))
+        grown = _growths(row.activations, [old.activations for old in self._compared_rows()], list(outputs))
         if max(grown.values(), default=0.0) >= self._limits.exploding_activation:
             name = _most_grown(grown)[0]
             message = f"Its output has grown {grown[name]:,.0f}-fold, and is the first to do so. {evidence}"
@@ -129,13 +137,21 @@ class FlightLog:
         return Finding(exploding_gradients.KIND, layer, row.step, message)
 
 
-def _body(outputs: dict[str, Output], row: FlightRow) -> list[str]:
-    """The outputs with a gradient, without the softmax or loss at the end, whose gradients swing in any run."""
-    names = [name for name, output in outputs.items() if output.shape and name in row.gradients]
-    for index in reversed(range(len(names))):
-        if outputs[names[index]].layer.role is Role.AFFINE:
-            return names[: index + 1]
-    return names
+def _head_and_tail(outputs: dict[str, Output], row: FlightRow) -> tuple[str | None, set[str]]:
+    """The last affine output with a gradient, and the softmax or loss after it, whose gradients swing in any run."""
+    tail: set[str] = set()
+    last = None
+    for name, output in reversed(outputs.items()):
+        if output.shape and name in row.gradients:
+            if output.layer.role is Role.AFFINE:
+                return name, tail
+            last = last or name
+        tail.add(name)
+    return last, set()
+
+
+def _body(outputs: dict[str, Output], row: FlightRow, tail: set[str]) -> list[str]:
+    return [name for name, output in outputs.items() if output.shape and name in row.gradients and name not in tail]
 
 
 def _growths(now: dict[str, float], earlier: list[dict[str, float]], names: list[str]) -> dict[str, float]:

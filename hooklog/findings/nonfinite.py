@@ -1,6 +1,7 @@
 """Where NaN or inf was born: the input, a parameter, a layer's forward or its backward."""
 
 import math
+from operator import attrgetter
 
 from hooklog.figures.readings import Channel
 from hooklog.figures.records import Report
@@ -41,10 +42,10 @@ def overflows_at_any_scale(report: Report) -> bool:
 
 
 def _in_the_forward(trace: Trace) -> _Found:
+    if not any(map(attrgetter("nonfinite"), trace.summaries.values())):
+        return None
     seen = [(row, row.summary) for row in trace.rows if row.summary is not None]
     nonfinite = [summary.nonfinite > 0 for _, summary in seen]
-    if not any(nonfinite):
-        return None
     poisoned = [summary.poisoned for _, summary in seen]
     # A mask's -inf is harmless. It counts only where it runs on into the loss.
     poisoned[-1] |= nonfinite[-1] and not _are_finite([row.gradient or 0.0 for row in trace.rows])
@@ -83,6 +84,8 @@ def _in_a_parameter(trace: Trace, row: Row) -> _Found:
 
 
 def _in_the_backward(trace: Trace) -> _Found:
+    if math.isfinite(sum(trace.report.norms[Channel.OUTPUT_GRAD_NORM].values())):
+        return None
     row = next((row for row in reversed(trace.rows) if row.gradient and not math.isfinite(row.gradient)), None)
     if row is None:
         return None

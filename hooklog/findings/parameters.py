@@ -84,12 +84,13 @@ class NoGradient:
         facts = trace.report.facts
         if trace.report.overflowed or not (trace.parameter_gradients or facts.unreached):
             return
-        reached = trace.parameter_gradients.keys() - facts.unreached
-        self._ever_reached |= reached
+        norms = trace.parameter_gradients
+        reached = norms.keys() - facts.unreached if facts.unreached else norms.keys()
+        self._ever_reached.update(reached)
         cut_off, unused = [], []
         if facts.unreached:
             # A seldom-used expert does not run, or runs on no tokens. A layer behind a detach runs.
-            ran = {row.layer.name for row in trace.rows}
+            ran = {output.layer.name for output in facts.outputs.values()}
             # A layer that trains may hold a spare parameter, such as a mask token.
             training = {facts.parameters[name].layer for name in reached}
             for name in (name for name in facts.parameters if name in facts.unreached):

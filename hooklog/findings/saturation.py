@@ -7,45 +7,65 @@ import numpy as np
 from hooklog.config import Thresholds
 from hooklog.figures.records import Layer, Role
 from hooklog.figures.summary import Summary
-from hooklog.findings.trace import Symptom, Trace
+from hooklog.findings.trace import Row, Symptom, Trace
 
-_BOUNDED = (Role.TANH, Role.SIGMOID)
 _LEAST_VALUES = 16
 _SUDDEN_RISE = 0.35
+_LEAP = 0.5
+_SAMPLES_TO_SETTLE = 2
+_MARGIN = 0.01
 
 
 class Saturation:
     def __init__(self, limits: Thresholds) -> None:
         self._limit = limits.saturation
-        self._previous: dict[str, tuple[float, int]] = {}
+        self._previous: dict[str, float] = {}
+        """Shares above 0."""
+        self._previous_step: int | None = None
+        self._samples = 0
 
     def __call__(self, trace: Trace) -> Iterator[Symptom]:
-        for row in [row for row in trace.body if row.layer.role in _BOUNDED]:
-            summary = row.summary
-            # An LSTM's cell state, its further output, has no ends.
-            if summary is None or row.name != row.layer.name or summary.size < _LEAST_VALUES:
+        shares, summaries, tanh, sigmoid, high = {}, trace.summaries, Role.TANH, Role.SIGMOID, 1 - _MARGIN
+        for name, output in trace.body_outputs:
+            role = output.layer.role
+            if (role is not tanh and role is not sigmoid) or (summary := summaries.get(name)) is None:
                 continue
-            share, before = _share_at_ends(summary, row.layer), self._previous.get(row.name)
-            self._previous[row.name] = (share, trace.step)
-            if share >= self._limit:
-                past = "from the first sample" if before is None else f"against {before[0]:.0%} at step {before[1]}"
-                yield Symptom(
-                    "saturation",
-                    row.name,
-                    row.position,
-                    f"{share:.0%} of its values are within 0.01 of the ends of its range, {past}, and next to no "
-                    "gradient passes there. Scale down or normalise what feeds it, or lower the learning rate.",
-                    sudden=before is not None and share - before[0] >= _SUDDEN_RISE,
-                )
+            low = -high if role is tanh else _MARGIN
+            # An LSTM's cell state, its further output, has no ends.
+            if (low <= summary.low and summary.high <= high) or name != output.layer.name:
+                continue
+            if summary.size >= _LEAST_VALUES and output.shape:
+                share = shares[name] = _share_at_ends(summary, output.layer, low)
+                if share >= self._least(share - self._previous.get(name, 0.0)):
+                    yield self._symptom(trace.row(name), share)
+        self._previous, self._previous_step = shares, trace.step
+        self._samples += 1
+
+    def _least(self, rise: float) -> float:
+        """Learning pushes values to the ends too, but slowly, or in its first steps."""
+        if self._samples >= _SAMPLES_TO_SETTLE and rise >= _LEAP:
+            return 1 - 1.6 * (1 - self._limit)
+        if not self._samples or rise >= _SUDDEN_RISE:
+            return self._limit
+        return min(1.2 * self._limit, (1 + self._limit) / 2)
+
+    def _symptom(self, row: Row, share: float) -> Symptom:
+        before, step = self._previous.get(row.name, 0.0), self._previous_step
+        past = "from the first sample" if step is None else f"against {before:.0%} at step {step}"
+        return Symptom(
+            "saturation",
+            row.name,
+            row.position,
+            f"{share:.0%} of its values are within {_MARGIN} of the ends of its range, {past}, and next to no "
+            "gradient passes there. Scale down or normalise what feeds it, or lower the learning rate.",
+            sudden=step is not None and share - before >= _SUDDEN_RISE,
+        )
 
 
-def _share_at_ends(summary: Summary, layer: Layer) -> float:
-    low, high = (-0.99 if layer.role is Role.TANH else 0.01), 0.99
-    if low <= summary.low and summary.high <= high:
-        return 0.0
+def _share_at_ends(summary: Summary, layer: Layer, low: float) -> float:
     draw = summary.draw
-    at_ends = int(np.count_nonzero((draw < low) | (draw > high)))
+    at_ends = int(np.count_nonzero(draw < low) + np.count_nonzero(draw > 1 - _MARGIN))
     if 4 * at_ends >= draw.size and ("GRU" in layer.class_name or "LSTM" in layer.class_name):
         # A gate that is stuck shut leaves a zero.
-        at_ends += int(np.count_nonzero(np.abs(draw) < 0.01))
+        at_ends += int(np.count_nonzero(np.abs(draw) < _MARGIN))
     return at_ends / draw.size

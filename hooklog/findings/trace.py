@@ -2,8 +2,10 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import count, islice
 from typing import NamedTuple
 
 from hooklog.figures.readings import Channel
@@ -38,35 +40,61 @@ class Row:
 
 
 class Trace:
+    """Rules screen a sample by its plain figures. Rows are made only for one that looks odd."""
+
     def __init__(self, report: Report, dead_units: dict[str, float]) -> None:
         self.report, self.dead_units, self.step = report, dead_units, report.facts.step
-        summaries, gradients = report.values[Channel.OUTPUT], report.norms[Channel.OUTPUT_GRAD_NORM]
-        self.rows = [
-            Row(name, position, output.layer, output, summaries.get(name), gradients.get(name))
-            for position, (name, output) in enumerate(report.facts.outputs.items())
-        ]
-        self.weighted = {parameter.layer for parameter in report.facts.parameters.values()}
-        self.body = [row for row in self.rows[: self._end_of_body()] if row.output.shape]
-        """Up to the last layer with weights. What follows (a softmax, a loss) goes to extremes as a model converges."""
-        self.graded = [row for row in self.body if row.gradient is not None]
-        self.gradients = [row.gradient or 0.0 for row in self.graded]
+        self.summaries = report.values[Channel.OUTPUT]
         self.parameter_gradients = report.norms[Channel.PARAMETER_GRAD_NORM]
-
-    def _end_of_body(self) -> int:
-        for row in reversed(self.rows):
-            is_weighted = row.layer.name in self.weighted and not self._encloses_others(row)
-            if row.output.shape and (is_weighted or row.layer.role is Role.AFFINE):
-                return row.position + 1
-        return len(self.rows)
-
-    def _encloses_others(self, row: Row) -> bool:
-        name = row.layer.name
-        return name == "model" or (row.position > 0 and is_inside(self.rows[row.position - 1].layer.name, name))
-
-    @property
-    def pull(self) -> float:
+        self._norms = norms = report.norms[Channel.OUTPUT_GRAD_NORM]
+        self._names = list(report.facts.outputs)
+        self._end_of_body = self._find_end_of_body()
+        self.body_outputs = list(islice(report.facts.outputs.items(), self._end_of_body))
+        self.graded_names = [name for name, output in self.body_outputs if output.shape and name in norms]
+        self.gradients = list(map(norms.__getitem__, self.graded_names))
+        self.largest_gradient = max(self.gradients, default=0.0)
+        self.head = self.row(self.graded_names[-1]) if self.graded_names else None
+        self.pull = pull(self.gradients[-1], self.head.output) if self.head else 0.0
         """The loss's pull on the model's output, or 0 where that is not known."""
-        return pull(self.gradients[-1], self.graded[-1].output) if self.graded else 0.0
+
+    def row(self, name: str, position: int | None = None) -> Row:
+        output = self.report.facts.outputs[name]
+        position = self._positions[name] if position is None else position
+        return Row(name, position, output.layer, output, self.summaries.get(name), self._norms.get(name))
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return dict(zip(self._names, count()))
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        return list(map(self.row, self._names, count()))
+
+    @cached_property
+    def body(self) -> list[Row]:
+        """Up to the last layer with weights. What follows (a softmax, a loss) goes to extremes as a model converges."""
+        return [row for row in self.rows[: self._end_of_body] if row.output.shape]
+
+    @cached_property
+    def graded(self) -> list[Row]:
+        return [row for row in self.body if row.gradient is not None]
+
+    @cached_property
+    def weighted(self) -> set[str]:
+        return {parameter.layer for parameter in self.report.facts.parameters.values()}
+
+    def _find_end_of_body(self) -> int:
+        outputs = self.report.facts.outputs
+        for position in reversed(range(len(outputs))):
+            layer, shape, _ = outputs[self._names[position]]
+            if shape and (layer.role is Role.AFFINE or self._has_weights_alone(layer.name, position)):
+                return position + 1
+        return len(outputs)
+
+    def _has_weights_alone(self, layer: str, position: int) -> bool:
+        """It has weights, and encloses no other layer."""
+        before = self.report.facts.outputs[self._names[position - 1]].layer.name if position else ""
+        return layer != "model" and not is_inside(before, layer) and layer in self.weighted
 
     def name_of(self, row: Row) -> str:
         """A layer's second output is reported under the layer, if that name is in the run."""
@@ -75,9 +103,12 @@ class Trace:
     def position_of(self, layer: str) -> int:
         return next((row.position for row in self.rows if row.layer.name == layer), -1)
 
+    def after(self, row: Row) -> Iterator[Row]:
+        return map(self.rows.__getitem__, range(row.position + 1, len(self.rows)))
+
     def consumer_of(self, row: Row) -> Row | None:
         """The next other layer that a gradient reached."""
-        later = self.rows[row.position + 1 :]
+        later = self.after(row)
         return next((other for other in later if other.gradient is not None and other.layer != row.layer), None)
 
     def parameter_gradients_of(self, layer: Layer) -> list[float]:

@@ -4,10 +4,12 @@ Every figure here is a share of the step's largest gradient, because all of them
 """
 
 from collections.abc import Iterator
+from itertools import pairwise, takewhile
 
 from hooklog.config import Thresholds
+from hooklog.figures.summary import Summary
 from hooklog.findings.origins import Origin, origin_of_change
-from hooklog.findings.trace import Recent, Row, Symptom, Trace
+from hooklog.findings.trace import Recent, Symptom, Trace
 
 KIND = "vanishing_gradient"
 _ADVICE = "Try residual connections, normalisation, a larger initialisation or an activation that does not saturate."
@@ -24,32 +26,35 @@ class VanishingGradients:
         """Behind a zero-initialised layer the gradient starts from nothing, and may stay faint through a warm-up."""
 
     def __call__(self, trace: Trace) -> Iterator[Symptom]:
-        largest = max(trace.gradients, default=0.0)
+        largest, names = trace.largest_gradient, trace.graded_names
         if not largest:
             return
-        shares = {row.name: gradient / largest for row, gradient in zip(trace.graded, trace.gradients) if gradient}
-        if len(shares) < len(trace.graded):
-            zero = (row.name for row in trace.graded if not row.gradient)
+        shares = {name: gradient / largest for name, gradient in zip(names, trace.gradients) if gradient}
+        if len(shares) < len(names):
+            zero = (name for name in names if name not in shares and name not in self._began_at_zero)
             self._began_at_zero.update(name for name in zero if not self._recent.of(name))
-        rows = [row for row in trace.graded if row.name in shares]
-        symptom = self._against_history(trace, rows, shares) or self._across_depth(trace, rows, shares)
+        symptom = self._against_history(trace, shares) or self._across_depth(trace, shares)
         if symptom is None:
             self._recent.add(shares)
         else:
             yield symptom
 
-    def _against_history(self, trace: Trace, rows: list[Row], shares: dict[str, float]) -> Symptom | None:
+    def _against_history(self, trace: Trace, shares: dict[str, float]) -> Symptom | None:
         latest, least = self._recent.latest, self._factor**0.5
+        # No share exceeds 1, so only a small one can have fallen far.
+        if not latest or min(shares.values()) * least >= 1:
+            return None
         falls = {
-            row.name: min(self._recent.of(row.name)) / shares[row.name]
-            for row in rows
-            if shares[row.name] * least < latest.get(row.name, 0.0) and "expert" not in row.name.lower()
+            name: min(self._recent.of(name)) / share
+            for name, share in shares.items()
+            if share * least < latest.get(name, 0.0) and "expert" not in name.lower()
         }
-        reaches_the_start = falls.get(rows[0].name, 0.0) >= least
+        reaches_the_start = falls.get(next(iter(shares)), 0.0) >= least
         # The gradient of one branch comes and goes with the batch far more than the trunk's does.
         if not reaches_the_start and max(falls.values(), default=0.0) < 10 * least:
             return None
-        row = next(row for row in reversed(rows) if falls.get(row.name, 0.0) >= max(falls.values()) ** 0.5)
+        steep = max(falls.values()) ** 0.5
+        row = trace.row(next(name for name in reversed(falls) if falls[name] >= steep))
         layer, place = origin_of_change(trace, row, 1 / falls[row.name])
         return Symptom(
             KIND,
@@ -60,38 +65,50 @@ class VanishingGradients:
             tentative=not reaches_the_start or falls[row.name] < _BEYOND_DOUBT * least,
         )
 
-    def _across_depth(self, trace: Trace, rows: list[Row], shares: dict[str, float]) -> Symptom | None:
+    def _across_depth(self, trace: Trace, shares: dict[str, float]) -> Symptom | None:
         """Only the first layers count: a residual branch may be faint while the trunk before it is fine."""
-        count = next(index for index, row in enumerate(rows) if shares[row.name] * _size(row) * self._factor >= 1)
-        faint = [row for row in rows[:count] if row.name not in self._began_at_zero]
+        summaries, names = trace.summaries, list(shares)
+        count = next(
+            index
+            for index, (name, share) in enumerate(shares.items())
+            if share * _size(summaries.get(name)) * self._factor >= 1
+        )
+        faint = [name for name in names[:count] if name not in self._began_at_zero]
         if not faint or _is_an_adapter(trace, faint):
             return None
-        first, last = faint[0], faint[-1]
-        layer, place = _steepest_drop(trace, rows[: count + 2]) or Origin(trace.name_of(first), "layer by layer")
+        first = trace.row(faint[0])
+        origin = _steepest_drop(trace, names[: count + 2], shares)
+        layer, place = origin or Origin(trace.name_of(first), "layer by layer")
         return Symptom(
             KIND,
             layer,
             first.position,
-            f"Going back, the gradient shrinks from {max(trace.gradients):.3g} to {first.gradient:.3g} at "
-            f"{first.name}, {place}. Layers up to {last.name} hardly learn. {_ADVICE}",
+            f"Going back, the gradient shrinks from {trace.largest_gradient:.3g} to {first.gradient:.3g} at "
+            f"{first.name}, {place}. Layers up to {faint[-1]} hardly learn. {_ADVICE}",
             tentative=shares[first.name] * self._factor * _BEYOND_DOUBT > 1,
         )
 
 
-def _size(row: Row) -> float:
+def _size(summary: Summary | None) -> float:
     """Large values that are normalised later rightly have small gradients."""
-    return max(1.0, row.summary.std) if row.summary is not None else 1.0
+    return summary.std if summary is not None and summary.std > 1 else 1.0
 
 
-def _is_an_adapter(trace: Trace, faint: list[Row]) -> bool:
+def _is_an_adapter(trace: Trace, faint: list[str]) -> bool:
     """On a frozen trunk, the first layer with a gradient may be a side branch that starts near zero."""
-    frozen = any(row.layer.name in trace.weighted for row in trace.rows[: trace.graded[0].position])
-    return frozen and len({row.layer.name for row in faint} & trace.weighted) <= 1
+    outputs = trace.report.facts.outputs
+    frozen = takewhile(lambda name: name != trace.graded_names[0], outputs)
+    if not any(outputs[name].layer.name in trace.weighted for name in frozen):
+        return False
+    return len({outputs[name].layer.name for name in faint} & trace.weighted) <= 1
 
 
-def _steepest_drop(trace: Trace, rows: list[Row]) -> Origin | None:
+def _steepest_drop(trace: Trace, names: list[str], shares: dict[str, float]) -> Origin | None:
     """Where the trunk's gradient is cut at once, if it is."""
-    gradients = [row.gradient or 0.0 for row in rows]
-    drops = [max(gradients[: index + 1]) / gradients[index + 1] for index in range(len(rows) - 1)]
-    index = min(range(len(drops)), key=drops.__getitem__)
-    return origin_of_change(trace, rows[index], drops[index]) if drops[index] < 0.01 else None
+    steepest, ratio, before = names[0], 1.0, 0.0
+    for name, following in pairwise(names):
+        if shares[name] > before:
+            before = shares[name]
+        if before < ratio * shares[following]:
+            steepest, ratio = name, before / shares[following]
+    return origin_of_change(trace, trace.row(steepest), ratio) if ratio < 0.01 else None

@@ -4,7 +4,7 @@ import logging
 import threading
 
 import pytest
-from planting import Training, kill, network
+from planting import Training, kill, network, scale_gradient
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import hooklog
@@ -59,6 +59,24 @@ def test_a_prefix_is_part_of_the_layers_name(folder):
 def test_a_threshold_can_be_set_either_way(folder, units, diagnose, is_found):
     found = dying(folder, units, diagnose=diagnose).until(1).found()
     assert found == [("dead_units", "act1", 0)] * is_found
+
+
+@pytest.mark.parametrize(
+    ("threshold", "plant"),
+    [
+        ({"dead_units": 0.99}, lambda model: kill(model.fc1, 42)),
+        ({"exploding_activation": 1e5}, lambda model: model.head.weight.data.mul_(1000)),
+        ({"exploding_gradient": 1e5}, lambda model: scale_gradient(model.fc2, 1e3)),
+        ({"vanishing_gradient": 1e14}, lambda model: scale_gradient(model.fc2, 1e-5)),
+    ],
+)
+def test_a_wider_threshold_lets_a_change_pass(folder, threshold, plant):
+    kinds = []
+    for index, diagnose in enumerate([True, threshold]):
+        training = Training(f"{folder}/{index}", diagnose=diagnose, every=2).until(7)
+        plant(training.model)
+        kinds.append({kind for kind, _, _ in training.until(11).found()} & threshold.keys())
+    assert kinds == [set(threshold), set()]
 
 
 def test_patience_delays_a_finding_and_keeps_its_first_step(folder):

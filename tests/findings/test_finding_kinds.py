@@ -142,3 +142,45 @@ def test_two_unrelated_faults_are_two_findings(folder):
     training.until(75)
     training.model.fc3.weight.data *= 1e4
     assert training.until(120).found() == [("dead_units", "act1", 20), ("exploding_activation", "fc3", 80)]
+
+
+@pytest.mark.parametrize("rate", [0.02, 0.03])
+def test_a_learning_rate_that_kills_many_layers_in_turn_is_one_finding(folder, rate):
+    model = deep(nn.ReLU, 12)
+    for linear in model[::2]:
+        nn.init.kaiming_normal_(linear.weight)
+    training = Training(folder, model, every=5).until(40)
+    assert training.found() == []
+    training.optimizer.param_groups[0]["lr"] = rate
+    ((_, _, step),) = training.until(160).found()
+    run = hooklog.read(folder)
+    dying = [run.scalars(f"dead_units/{index}") for index in range(1, 24, 2)]
+    deaths = {min(step for step in shares if shares[step] > 0.7) for shares in dying if max(shares.values()) > 0.7}
+    assert len(deaths) >= 3
+    assert 40 < step <= min(deaths) + 5
+
+
+def test_layers_that_fail_together_are_one_finding_that_names_the_rest(folder):
+    training = Training(folder).until(15)
+    kill(training.model.fc1, 42)
+    kill(training.model.fc2, 42)
+    assert training.until(60).found() == [("dead_units", "act1", 20)]
+    assert "It also shows in act2" in training.message()
+
+
+def test_a_spike_is_found_in_a_layer_whose_gradient_was_faint(folder):
+    training = Training(folder, rate=1e-5).until(35)
+    scale_gradient(training.model.fc1, 60)
+    assert training.until(41).found() == [("exploding_gradient", "fc1", 40)]
+    run = hooklog.read(folder)
+    assert run.scalars("grad_output_norm/fc1")[40] < 7 * run.scalars("grad_output_norm/head")[40]
+
+
+def test_huge_outputs_are_not_taken_for_a_regression_on_huge_targets(folder):
+    model = deep(nn.ReLU, 6)
+    for linear in model[::2]:
+        nn.init.normal_(linear.weight)
+    training = Training(folder, model)
+    training.loss = lambda outputs, labels: functional.mse_loss(outputs, functional.one_hot(labels, 10).float())
+    ((kind, _, step),) = training.until(1).found()
+    assert (kind, step) == ("exploding_activation", 0)

@@ -49,6 +49,24 @@ def test_ordinary_sparsity(folder):
     assert found == []
 
 
+def test_a_sparse_code_whose_units_take_turns(folder):
+    class Topics(nn.Module):
+        """Each batch wakes another quarter of the units, for a quarter of its examples."""
+
+        def __init__(self):
+            super().__init__()
+            self.fc, self.relu, self.head, self.calls = nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10), 0
+
+        def forward(self, x):
+            self.calls += 1
+            is_awake = (torch.arange(64) % 4 == self.calls % 4) & (torch.rand(len(x), 64) < 0.28)
+            return self.head(self.relu(self.fc(x) + torch.where(is_awake, 5, -5)))
+
+    found = Training(folder, Topics(), every=1).until(12).found()
+    assert min(hooklog.read(folder).scalars("dead_units/relu").values()) >= 0.75
+    assert found == []
+
+
 def test_logits_that_are_never_positive(folder):
     model = network()
     model.head.bias.data -= 10

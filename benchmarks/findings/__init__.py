@@ -1,0 +1,1 @@
+"""Planted faults and healthy runs. Run from the repository: python -m benchmarks.findings"""
