@@ -14,6 +14,7 @@ SETS = {
     "healthy": healthy.CASES + varied.HEALTHY,
     "held-out": held_out.CASES,
 }
+HELD_OUT_SEED = 1000
 
 
 def main():
@@ -27,10 +28,11 @@ def main():
     logging.getLogger("hooklog").setLevel(logging.ERROR)
     totals = []
     for name in arguments.set or SETS:
+        seed = arguments.seed + (HELD_OUT_SEED if name == "held-out" else 0)
         cases = [case for case in SETS[name] if arguments.match in case.name]
-        planted = [_fault(case, arguments.seed) for case in cases if isinstance(case, Fault)]
+        planted = [_fault(case, seed) for case in cases if isinstance(case, Fault)]
         sound = [
-            _healthy(case, arguments.seed)
+            _healthy(case, seed)
             for case in cases
             if not isinstance(case, Fault) and not (case.downloads and arguments.offline)
         ]

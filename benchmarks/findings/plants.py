@@ -56,6 +56,10 @@ def on_gradient(name, function):
     return lambda job: job.model.get_submodule(name).register_forward_hook(hook, prepend=True)
 
 
+def times(factor):
+    return lambda tensor: tensor * factor
+
+
 def custom(function):
     return lambda job: setattr(job.model.custom, "function", function)
 

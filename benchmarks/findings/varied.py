@@ -11,7 +11,7 @@ from . import plants, pretrained
 from .harness import FLIGHT, Fault, Healthy
 from .jobs import adam, on_digits, on_text, sgd
 from .models import Encoder, Recurrent, mlp
-from .plants import data, on_gradient, on_output, poke, scale, scale_all, sink
+from .plants import data, on_gradient, on_output, poke, scale, scale_all, sink, times
 from .varied_models import (
     VAE,
     Gated,
@@ -28,10 +28,6 @@ from .varied_models import (
 
 def regressor(activation=nn.ReLU, depth=4, width=64, **options):
     return partial(mlp, activation, depth, width, inputs=32, outputs=4, **options)
-
-
-def times(factor):
-    return lambda gradient: gradient * factor
 
 
 RELU, TANH = on_noise(regressor(), sgd(0.01, 0)), on_noise(regressor(nn.Tanh), sgd(0.01, 0))

@@ -18,7 +18,7 @@ class Thresholds:
     """Share of a layer's units that are off."""
 
     dead_units_rise: float = field(default=0.35, metadata=_SHARE)
-    """Rise in that share since the layer's first sample that counts a little short of `dead_units`."""
+    """Rise in that share between two samples, which counts a little short of `dead_units`."""
 
     saturation: float = field(default=0.75, metadata=_SHARE)
     """Share of a tanh's or sigmoid's values within 0.01 of its ends."""

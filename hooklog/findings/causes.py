@@ -52,13 +52,15 @@ class Causes:
             if _key(symptom) in self._explained:
                 self._explain(symptom, step)
         waiting, self._unconfirmed = self._unconfirmed, {}
+        firm = {found.kind for found in symptoms if not found.tentative and _key(found) not in self._explained}
         new = []
         for symptom in _causes_first(symptoms):
             key = _key(symptom)
             if key in self._explained:
                 continue
             if not self._follows(symptom):
-                if symptom.tentative and key not in waiting:
+                # A layer that changed at the same moment as a plainly sick one needs no second look.
+                if symptom.tentative and key not in waiting and not (symptom.sudden and symptom.kind in firm):
                     self._unconfirmed[key] = step
                     continue
                 self._reported_at[symptom.kind] = self._sample

@@ -24,31 +24,41 @@ class DeadUnits:
     def __init__(self, limits: Thresholds) -> None:
         self._limits = limits
         self._least = 1 - (1 - limits.dead_units) * 4 / 3
-        """A rise counts while this share is off, which leaves a third more units on than the threshold does."""
+        """A leap counts while this share is off, which leaves a third more units on than the threshold does."""
         self._first: dict[str, tuple[float, int]] = {}
         self._previous: dict[str, float] = {}
+        self._previous_step = 0
+        self._leapt: set[str] = set()
+        """Mostly off since one leap. Learning switches units off too, but slowly, or in its first steps."""
         self._units_on: deque[dict[str, Array]] = deque(maxlen=3)
         """In the latest samples, of the layers that were mostly off."""
 
     def __call__(self, trace: Trace) -> Iterator[Symptom]:
         shares, units = trace.dead_units, trace.report.units[Channel.OUTPUT_UNITS]
         quiet = {name: units[name] for name, share in shares.items() if share >= self._least}
+        self._leapt = {name for name in quiet if name in self._leapt or self._leaps_now(name, shares[name])}
         dead = {name for name in quiet if self._is_dead(trace, trace.row(name))}
         for row in (trace.row(name) for name in quiet if name in dead):
             if not _feeds_a_dead_activation(trace, row, dead):
                 yield self._symptom(trace, row)
         for name in filterfalse(self._first.__contains__, shares):
             self._first[name] = (shares[name], trace.step)
-        self._previous = shares
+        self._previous, self._previous_step = shares, trace.step
         self._units_on.append(quiet)
+
+    def _is_sudden(self, name: str, share: float) -> bool:
+        return name in self._previous and share - self._previous[name] >= self._limits.dead_units_rise
+
+    def _leaps_now(self, name: str, share: float) -> bool:
+        return self._is_sudden(name, share) and self._first[name][1] != self._previous_step
 
     def _has_risen(self, name: str, share: float) -> bool:
         return name in self._first and share - self._first[name][0] >= self._limits.dead_units_rise
 
     def _is_dead(self, trace: Trace, row: Row) -> bool:
         share, summary = trace.dead_units[row.name], row.summary
-        has_risen = self._has_risen(row.name, share)
-        if summary is None or not (share >= self._limits.dead_units or has_risen):
+        has_leapt = row.name in self._leapt
+        if summary is None or not (share >= self._limits.dead_units or has_leapt):
             return False
         on = trace.report.units[Channel.OUTPUT_UNITS][row.name]
         values_per_unit = summary.size / on.size
@@ -61,13 +71,14 @@ class DeadUnits:
             return True
         firing_rate = _firing_rate(trace, row)
         # Where even the live units seldom fire, as in T5, silence in one batch is a sparse code.
+        has_risen = has_leapt or self._has_risen(row.name, share)
         least_rate = 0.05 if has_risen or row.layer.role is Role.SMOOTH_RECTIFIER else 0.2
         if firing_rate < max(least_rate, 3 / values_per_unit):
             return False
         if firing_rate < _SELDOM and self._take_turns(row.name, on):
             return False
-        # Deep in a fresh network all examples look alike, and each unit is on or off as by the toss of a coin.
-        return not (firing_rate > 0.8 and share < 0.5 + 1.5 / on.size**0.5 and not has_risen)
+        # Deep in a young network all examples look alike, and each unit is on or off as by the toss of a coin.
+        return not (firing_rate > 0.8 and share < 0.5 + 1.5 / on.size**0.5 and not has_leapt)
 
     def _take_turns(self, name: str, on: Array) -> bool:
         """In a sparse code other units fire in each batch. Dead ones stay the same."""
@@ -75,13 +86,13 @@ class DeadUnits:
         if not earlier:
             return False
         share = 1 - float(np.any([on, *earlier], axis=0).mean())
-        return share < self._limits.dead_units and not (share >= self._least and self._has_risen(name, share))
+        return share < self._limits.dead_units and not (share >= self._least and name in self._leapt)
 
     def _symptom(self, trace: Trace, row: Row) -> Symptom:
         share, first = trace.dead_units[row.name], self._first.get(row.name)
         past = "from the first sample" if first is None else f"against {first[0]:.0%} at step {first[1]}"
         state = "never positive and get no gradient" if row.layer.role is Role.AFFINE else "off for the whole step"
-        is_sudden = share - self._previous.get(row.name, 1.0) >= self._limits.dead_units_rise
+        is_sudden = self._is_sudden(row.name, share)
         may_be_sparse = not is_sudden and share <= 0.99 and _firing_rate(trace, row) < _SELDOM
         return Symptom(
             "dead_units",
