@@ -23,7 +23,7 @@ browser: $(VENV)/.has-dev
 	@sh tests/install-browser.sh $(BIN)
 
 bench: $(VENV)/.has-dev $(VENV)/.has-peers
-	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python -m benchmarks.speed
 
 # Each environment takes a few GB, and is removed afterwards.
 test-torch-versions: browser

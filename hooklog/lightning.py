@@ -14,6 +14,7 @@ from hooklog.core.selection import Selection, unwrap
 from hooklog.core.stepper import Ends
 from hooklog.session import Steps
 from hooklog.trainers import TrainerAdapter
+from hooklog.watcher import is_enabled
 
 
 def _callback_base() -> type:
@@ -64,7 +65,8 @@ class HookLogCallback(TrainerAdapter, Callback):
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         # A filter that matches nothing should fail now, not after the sanity check.
-        Selection(unwrap(pl_module), self.config)
+        if is_enabled(self.config):
+            Selection(unwrap(pl_module), self.config)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         interval = trainer.log_every_n_steps

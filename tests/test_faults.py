@@ -187,7 +187,7 @@ def test_out_of_memory_inside_a_hook(folder, monkeypatch):
         with hooklog.watch(model, folder, every=1, diagnose=False, **options):
             train(model, 1, optimizer)
             with monkeypatch.context() as patch:
-                patch.setattr(torch, "aminmax", refuse)
+                patch.setattr(torch.Tensor, "index_select", refuse)
                 train(model, 2, optimizer)
             train(model, 1, optimizer)
         return model.state_dict()

@@ -7,12 +7,10 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from hooklog.core import internals, topology
-from hooklog.core.selection import Selection, Slot
-from hooklog.core.shield import Shield
+from hooklog.core import internals
+from hooklog.core.tools import Tools
 from hooklog.figures.readings import Ledger
 
 
@@ -32,29 +30,20 @@ class Backward:
 class Backwards:
     """Reentrant checkpoints and threads run several graph tasks at once. Together they are one `Backward`."""
 
-    def __init__(self, selection: Selection, shield: Shield, ended: Callable[[Backward], None]) -> None:
-        self._selection, self._shield, self._ended = selection, shield, ended
+    def __init__(self, tools: Tools, ended: Callable[[Backward], None]) -> None:
+        self._selection, self._shield, self._leaf_hooks = tools.selection, tools.shield, tools.leaf_hooks
+        self._ended = ended
         self._lock = threading.RLock()
         self._current = Backward()
         # Autograd holds each task's callback, and drops it uncalled when the backward raises.
         self._tasks: weakref.WeakValueDictionary[int, Callable[[], None]] = weakref.WeakValueDictionary()
         self._latest_task = -1
-        self._hooked: dict[int, Slot] = {}
-        self._key = -id(self)
 
     def attach(self) -> None:
-        for slot in self._selection.all_parameters:
-            parameter = slot.get()
-            if parameter is not None and not torch.nn.parameter.is_lazy(parameter):
-                self._hooked[id(parameter)] = slot
-                hook = partial(self._shield.run, "following a backward", self._reach, id(parameter))
-                internals.hook_leaf(parameter, self._key, hook)
+        self._leaf_hooks.add(self._reach)
 
     def detach(self) -> None:
-        for slot in self._hooked.values():
-            if (parameter := slot.get()) is not None and not torch.nn.parameter.is_lazy(parameter):
-                internals.unhook_leaf(parameter, self._key)
-        self._hooked = {}
+        self._leaf_hooks.remove(self._reach)
 
     @property
     def under_way(self) -> bool:
@@ -73,18 +62,16 @@ class Backwards:
                 self._latest_task = task
         return self._current
 
-    def sees(self, parameter: Tensor) -> bool:
-        """Whether its hook would have fired. FSDP2 trains a gathered copy, and replaced ones have no hook."""
-        return id(parameter) in self._hooked and not (topology.is_dtensor(parameter) or internals.hidden_by(parameter))
-
     def _reach(self, identity: int, gradient: Tensor | None) -> None:
-        if not self._hooked or internals.is_transformed() or not internals.SEES_BACKWARD:
-            return
-        backward = self.join()
-        if not backward.accumulates:
-            backward.accumulates = internals.leaf_will_accumulate()
-        if gradient is not None:
-            backward.reached.add(identity)
+        if internals.backward_id() != self._latest_task or not self._current.accumulates:
+            self._shield.run("following a backward", self._classify)
+        if gradient is not None and self._current.accumulates:
+            self._current.reached.add(identity)
+
+    def _classify(self) -> None:
+        if internals.SEES_BACKWARD and not internals.is_transformed():
+            backward = self.join()
+            backward.accumulates = backward.accumulates or internals.leaf_will_accumulate()
 
     def _end(self, task: int) -> None:
         with self._lock:
@@ -96,5 +83,5 @@ class Backwards:
             # It reached no parameter: `autograd.grad` for an input, unless no parameter could have shown.
             parameters = (slot.get() for slot in self._selection.all_parameters)
             trainable = [found for found in parameters if found is not None and found.requires_grad]
-            backward.accumulates = not trainable or not all(map(self.sees, trainable))
+            backward.accumulates = not trainable or not all(map(self._leaf_hooks.sees, trainable))
         self._ended(backward)

@@ -20,19 +20,22 @@ class Hooks:
         self.listeners: tuple[Listener, ...] = ()
         self._probes: list[Probe] = []
         self._version = 0
-        self._attached = False
+        self._attached = self._may_compile = False
         self._attachments = 0
 
     def attach(self) -> None:
         """Attach to the modules selected now, after any hooks of the user's."""
-        self.detach()
         selection = self.tools.selection
+        # Until the first pass nobody can know whether the model will be compiled.
+        may_compile = internals.RECORDS_COMPILED and (not self._attachments or internals.has_compiled())
+        is_unchanged = self._attached and (self._version, self._may_compile) == (selection.version, may_compile)
+        if is_unchanged and all(probe.is_in_place() for probe in self._probes):
+            return
+        self.detach()
         if self._version != selection.version:
             self._version = selection.version
             self._probes = [Probe(self, member) for member in selection.members] if internals.HOOKS_MODULES else []
-        # Until the first pass nobody can know whether the model will be compiled.
-        may_compile = internals.RECORDS_COMPILED and (not self._attachments or internals.has_compiled())
-        self._attached = True
+        self._attached, self._may_compile = True, may_compile
         self._attachments += 1
         # Room for the next twin, in case the user's own graphs have reached the limit.
         internals.shift_recompile_limits(1)
@@ -140,6 +143,9 @@ class Probe:
             internals.keep_uncompiled(module)
         internals.hook_module(vars(module), self._key, self.before if self._enters else None, self.after)
         copies.mark(module, self._key, self._module, may_compile)
+
+    def is_in_place(self) -> bool:
+        return (module := self._module()) is None or internals.is_hooked_last(vars(module), self._key)
 
     def detach(self) -> None:
         if (module := self._module()) is not None:

@@ -164,6 +164,11 @@ def hook_module(state: dict[str, Any], key: int, before: Any, after: Any) -> Non
     state["_forward_hooks_always_called"][key] = True
 
 
+def is_hooked_last(state: dict[str, Any], key: int) -> bool:
+    before, after = state["_forward_pre_hooks"], state["_forward_hooks"]
+    return next(reversed(after), None) == key and (key not in before or next(reversed(before)) == key)
+
+
 def unhook_module(state: dict[str, Any], key: int) -> None:
     for table in HOOK_TABLES:
         state[table].pop(key, None)
@@ -175,6 +180,11 @@ def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
 
 def parameters_of(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return _as_dict(module._parameters)
+
+
+def parameter_of(module: nn.Module, attribute: str) -> nn.Parameter | None:
+    table = module._parameters
+    return table[attribute] if attribute in table else None  # noqa: SIM401
 
 
 def _as_dict(table: Any) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The layers' figures of one sample: what each call took and gave, and the gradients that came back to it."""
 
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -53,7 +53,7 @@ class LayerLog:
         self.spoiled: set[tuple[Channel, str]] = set()
         self._open = True
         self._lock = threading.RLock()
-        self._gradients: Counter[tuple[Kind, str]] = Counter()
+        self._gradients: dict[tuple[Kind, str], int] = defaultdict(int)
         self._deferred: Counter[tuple[Kind, str]] = Counter()
         """Forwards that were passed over, to be recorded when a reentrant checkpoint runs them again."""
         self._leaf_hooks: dict[tuple[Any, ...], Any] = {}

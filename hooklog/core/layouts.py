@@ -1,11 +1,12 @@
 """Turn a tensor of any dtype and layout into plain real chunks of bounded size."""
 
 import math
+import threading
 from collections.abc import Iterator
 from functools import cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hooklog.core import internals
 
@@ -14,13 +15,15 @@ _HOST_CHUNK = 2**20
 _DEVICE_CHUNK_BYTES = 2**24
 
 _WIDE = (torch.float64, torch.int32, torch.int64, torch.uint32, torch.uint64)
-PLAIN_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+NARROW_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+PLAIN_FLOATS = (*NARROW_FLOATS, torch.float64)
+ORDINARY_TYPES = (Tensor, nn.Parameter)
 
 
 def has_values(tensor: Tensor) -> bool:
     if tensor.dtype is torch.bool or tensor.is_meta:
         return False
-    return type(tensor) is Tensor or not (internals.is_fake(tensor) or torch.nn.parameter.is_lazy(tensor))
+    return type(tensor) in ORDINARY_TYPES or not (internals.is_fake(tensor) or torch.nn.parameter.is_lazy(tensor))
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -99,9 +102,24 @@ def real(chunk: Tensor) -> Tensor:
     return chunk.to(torch.float64 if chunk.dtype in _WIDE and has_float64(chunk) else torch.float32).resolve_neg()
 
 
-def flat(chunk: Tensor) -> Tensor:
-    """`real`, in one dimension and in any order."""
-    return real(_in_memory_order(chunk)).reshape(-1)
+class Scratch(threading.local):
+    """Room for one converted chunk. A fresh allocation for each would fragment the heap until it held them all."""
+
+    def __init__(self) -> None:
+        self._room: Tensor | None = None
+
+    def flat(self, chunk: Tensor) -> Tensor:
+        """`real`, in one dimension and in any order. It is good until the next call."""
+        chunk = _in_memory_order(chunk)
+        is_ready = chunk.dtype is torch.float32 and chunk.is_contiguous()
+        if is_ready or not chunk.is_cpu or chunk.is_quantized or chunk.is_complex():
+            return real(chunk).reshape(-1)
+        if self._room is None:
+            with torch.inference_mode(False):
+                self._room = torch.empty(_HOST_CHUNK, dtype=torch.float64, device="cpu")
+        flat = self._room.view(torch.float64 if chunk.dtype in _WIDE else torch.float32)[: chunk.numel()]
+        flat.view(chunk.shape).copy_(chunk)
+        return flat
 
 
 def has_float64(tensor: Tensor) -> bool:

@@ -1,8 +1,7 @@
 """Reduce a tensor on the spot to a few figures and a small draw, keeping no reference to it.
 
-On the CPU a read is free, so fast sums run first and the careful path only when they cannot be trusted. On a
-device nothing may be read: each figure stays a tensor until `Transfer` carries it over. A small tensor is just
-copied, and the background thread reduces many at once.
+On a device nothing may be read: each figure stays a tensor until `Transfer` carries it over. A small tensor is
+just copied, and the background thread reduces many at once.
 """
 
 import math
@@ -13,10 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hooklog.core import internals, layouts
+from hooklog.core import internals, layouts, on_host
 from hooklog.core.draws import Draws
 from hooklog.core.transfer import Transfer
-from hooklog.figures import summary
 from hooklog.figures.readings import Data, Norm, Units, Values
 from hooklog.figures.summary import Summary
 
@@ -29,19 +27,24 @@ class Measure:
     def __init__(self, transfer: Transfer, histogram_values: int | None) -> None:
         self._transfer = transfer
         self._most = histogram_values
+        self._small = min(SMALL, histogram_values or SMALL)
         self._draws = Draws()
+        self._scratch = layouts.Scratch()
 
     def copy(self, dense: Tensor) -> Data:
         """Its values and shape, safe from later changes in place."""
+        if (array := on_host.borrow(dense)) is not None:
+            return array.copy()
         values = dense if dense.dtype is torch.float32 else layouts.real(dense)
-        # Never `.numpy()` on the user's tensor: that forbids resizing its storage, which FSDP does.
         values = values.clone(memory_format=torch.contiguous_format)
         return values.numpy() if values.is_cpu else self._transfer.later(values)
 
     def is_small(self, tensor: Tensor) -> bool:
-        return layouts.is_dense(tensor) and 0 < tensor.numel() <= min(SMALL, self._most or SMALL)
+        return layouts.is_dense(tensor) and 0 < tensor.numel() <= self._small
 
     def values(self, tensor: Tensor) -> list[Values | Summary]:
+        if self.is_small(tensor):
+            return [Values(tensor.numel(), self.copy(tensor))]
         parts, zeros = layouts.dense_parts(tensor)
         if zeros < 0:
             raise ValueError("a sparse tensor with more entries than places cannot be counted without a sync")
@@ -54,7 +57,7 @@ class Measure:
                 if quota >= count:
                     readings.append(Values(count, self.copy(chunk)))
                 else:
-                    readings.append(self._reduce(layouts.flat(chunk), quota, salt=len(readings)))
+                    readings.append(self._reduce(self._scratch.flat(chunk), quota, salt=len(readings)))
         if zeros:
             readings.append(Summary(zeros, np.zeros(1, np.float32), 0.0, 0.0, 0.0, 0.0))
         return readings
@@ -63,7 +66,7 @@ class Measure:
         places = self._draws.places(flat, quota, salt, self._transfer.stream_of(flat))
         draw = flat.index_select(0, places)
         if flat.is_cpu:
-            return _summarize_on_host(flat, draw.numpy())
+            return on_host.summarize(flat, draw.numpy())
         low, high = torch.aminmax(flat)
         variance, mean = torch.var_mean(flat, correction=0)
         # Zero times a value is zero unless it is NaN or inf. A chunk's count is exact in float32.
@@ -72,35 +75,31 @@ class Measure:
         return Values(flat.numel(), later(draw), later(low, high, mean, variance, nonfinite))
 
     def norm(self, tensor: Tensor) -> list[Norm]:
-        if tensor.is_cpu and tensor.dtype is torch.float32 and layouts.is_dense(tensor) and tensor.numel() <= SMALL:
-            return [torch.linalg.vector_norm(tensor, dtype=torch.float64).item()]
+        if layouts.is_dense(tensor) and 0 < tensor.numel() <= SMALL and (values := on_host.borrow(tensor)) is not None:
+            return [on_host.small_norm(values)]
+        if tensor.is_cpu:
+            return [on_host.norm(self._scratch.flat(chunk)) for chunk in _chunks_of(tensor)]
         return self.norms([tensor])[0]
 
     def norms(self, tensors: Sequence[Tensor]) -> list[list[Norm]]:
         """For each tensor, readings that pool to its L2 norm. One batched call serves each device and dtype."""
-        readings: list[list[Norm]] = [[] for _ in tensors]
+        readings = [self.norm(tensor) if tensor.is_cpu else [] for tensor in tensors]
         batches: dict[tuple[torch.device, torch.dtype], list[tuple[list[Norm], Tensor]]] = defaultdict(list)
         for own, tensor in zip(readings, tensors):
-            for part in layouts.dense_parts(tensor)[0]:
-                for chunk in layouts.chunks(part):
-                    if chunk.dtype is torch.float64 or chunk.dtype not in layouts.PLAIN_FLOATS:
-                        own.append(self._scaled_norm(layouts.flat(chunk)))
-                    elif chunk.is_cpu and chunk.numel() > SMALL:
-                        own.append(_norm_on_host(layouts.flat(chunk)))
-                    else:
-                        batches[chunk.device, chunk.dtype].append((own, chunk))
+            for chunk in () if tensor.is_cpu else _chunks_of(tensor):
+                if chunk.dtype in layouts.NARROW_FLOATS:
+                    batches[chunk.device, chunk.dtype].append((own, chunk))
+                else:
+                    own.append(self._scaled_norm(self._scratch.flat(chunk)))
         for batch in batches.values():
             members = [chunk for _, chunk in batch]
             # Squares of float32 values neither overflow nor vanish in float64.
             norms = internals.norms(members, torch.float64 if layouts.has_float64(members[0]) else torch.float32)
-            found = torch.stack(list(norms)).tolist() if members[0].is_cpu else map(self._transfer.later, norms)
-            for (own, _), norm in zip(batch, found):
-                own.append(norm)
+            for (own, _), norm in zip(batch, norms):
+                own.append(self._transfer.later(norm))
         return readings
 
     def _scaled_norm(self, flat: Tensor) -> Norm:
-        if flat.is_cpu:
-            return _norm_on_host(flat)
         limits = torch.finfo(flat.dtype)
         peak = torch.linalg.vector_norm(flat, ord=math.inf).clamp(limits.tiny, limits.max)
         return self._transfer.later(torch.linalg.vector_norm(flat / peak) * peak)
@@ -125,35 +124,5 @@ class Measure:
         return values.numpy() if values.is_cpu else self._transfer.later(values)
 
 
-def _summarize_on_host(flat: Tensor, draw: summary.Array) -> Summary:
-    size = flat.numel()
-    low, high = (bound.item() for bound in torch.aminmax(flat))
-    if low == high and math.isfinite(low):
-        return Summary(size, draw, low, high, low, 0.0)
-    if low > -1e15 and high < 1e15 and high - low > 1e-14:
-        mean = flat.sum().item() / size
-        variance = torch.dot(flat, flat).item() / size - mean * mean
-        if variance < 0.1 * mean * mean:
-            # The mean has swallowed the spread's digits. Take it out first.
-            shift = flat.new_tensor(mean)
-            centred = flat - shift
-            rest = centred.sum().item() / size
-            mean, variance = shift.item() + rest, torch.dot(centred, centred).item() / size - rest * rest
-            variance = variance if variance > 0.1 * rest * rest else 0.0
-        if variance > 1e-32:
-            return Summary(size, draw, low, high, mean, math.sqrt(variance))
-    careful = summary.describe(flat.clone().numpy())
-    careful.draw = draw
-    return careful
-
-
-def _norm_on_host(flat: Tensor) -> float:
-    squares = torch.dot(flat, flat).item()
-    if 1e-24 < squares < math.inf:
-        return math.sqrt(squares)
-    low, high = (bound.item() for bound in torch.aminmax(flat))
-    peak = max(high, -low)
-    if not 0 < peak < math.inf:
-        return abs(peak)
-    scaled = flat.double() / peak
-    return peak * math.sqrt(torch.dot(scaled, scaled).item())
+def _chunks_of(tensor: Tensor) -> list[Tensor]:
+    return [chunk for part in layouts.dense_parts(tensor)[0] for chunk in layouts.chunks(part)]

@@ -101,14 +101,17 @@ class FullMeter:
 
     def _output_gradient(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None:
         measure = self._measure
-        whole = measure.copy(tensor) if measure.is_small(tensor) else None
+        rank, axis = self._may_be_dead.get(name, (None, 0))
+        has_units = rank == tensor.dim() and layouts.is_dense(tensor)
+        whole = measure.copy(tensor) if (has_units or self._histograms) and measure.is_small(tensor) else None
         if self._norms:
-            ledger.add(Channel.OUTPUT_GRAD_NORM, name, measure.norm(tensor) if whole is None else [whole], place)
+            # On a device the copy saves a launch.
+            norm = [whole] if isinstance(whole, Later) else measure.norm(tensor)
+            ledger.add(Channel.OUTPUT_GRAD_NORM, name, norm, place)
         if self._histograms:
             readings = measure.values(tensor) if whole is None else [Values(tensor.numel(), whole)]
             ledger.add(Channel.OUTPUT_GRAD, name, readings, place)
-        rank, axis = self._may_be_dead.get(name, (None, 0))
-        if rank == tensor.dim() and layouts.is_dense(tensor):
+        if has_units:
             units = measure.units(tensor, axis, floor=0.0) if whole is None else Units(whole, axis, whole)
             ledger.add(Channel.GRAD_UNITS, name, [units], place)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hooklog.core import internals, layouts, topology
-from hooklog.core.backward import Backward, Backwards
+from hooklog.core.backward import Backward
 from hooklog.core.tools import Tools
 from hooklog.figures.readings import Channel, Ledger
 from hooklog.figures.records import Parameter
@@ -63,14 +63,14 @@ class ParameterLog:
         }
         return [name for name, slot in self._slots.items() if id(slot.get()) in owned]
 
-    def backward_ended(self, backward: Backward, backwards: Backwards) -> None:
+    def backward_ended(self, backward: Backward) -> None:
         self._latest = None
         parameters = self.present()
         gradients = _gradients_of(parameters)
         self._reached.update(
             name
             for name, parameter in parameters.items()
-            if id(parameter) in backward.reached or (name in gradients and not backwards.sees(parameter))
+            if id(parameter) in backward.reached or (name in gradients and not self._tools.leaf_hooks.sees(parameter))
         )
         self._latest = latest = self._read_gradients(gradients)
         if self._updated_by_hand:

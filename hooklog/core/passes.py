@@ -6,7 +6,7 @@ holds that ledger: if no backward comes, both are freed together.
 """
 
 import threading
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable
 from enum import IntEnum
 
@@ -34,12 +34,13 @@ class Pass:
     def __init__(self) -> None:
         self.ledger = Ledger()
         self.outputs: dict[str, Output] = {}
-        self.calls: Counter[Hashable] = Counter()
+        self.calls: dict[Hashable, int] = defaultdict(int)
 
     def join(self, kept: "Pass") -> None:
         """A backward has reached this pass."""
         kept.ledger.absorb(self.ledger)
-        kept.calls.update(self.calls)
+        for call, count in self.calls.items():
+            kept.calls[call] += count
         for name, output in self.outputs.items():
             kept.outputs.setdefault(name, output)
         self.ledger, self.outputs, self.calls = kept.ledger, kept.outputs, kept.calls

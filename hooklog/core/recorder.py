@@ -9,6 +9,7 @@ from hooklog.config import Config
 from hooklog.core import internals, tapping
 from hooklog.core.clock import Clock
 from hooklog.core.hooks import Hooks
+from hooklog.core.leaf_hooks import LeafHooks
 from hooklog.core.measure import Measure
 from hooklog.core.sample import Sample
 from hooklog.core.selection import Selection, unwrap, wrappers
@@ -36,15 +37,16 @@ class Outlet(Protocol):
 class Recorder:
     def __init__(self, model: nn.Module, config: Config, problems: Problems, optimizers: Sequence[Any]) -> None:
         """This checks the filters against the model, and attaches nothing."""
-        transfer = Transfer()
+        transfer, selection = Transfer(), Selection(unwrap(model), config)
         self.tools = Tools(
             config,
             problems,
             Shield(problems),
-            Selection(unwrap(model), config),
+            selection,
             Topology(wrappers(model)),
             transfer,
             Measure(transfer, config.histogram_values),
+            LeafHooks(selection),
         )
         self.clock = Clock(self.tools.selection, optimizers)
         self.hooks = Hooks(self.tools)
@@ -59,6 +61,10 @@ class Recorder:
     def stop(self) -> None:
         self.listen([])
         tapping.leave(self.hooks)
+
+    @property
+    def is_attached(self) -> bool:
+        return self.hooks.attached or bool(self.tools.leaf_hooks.hooked)
 
     def has_room(self, outlet: Outlet) -> bool:
         """Past a bound in bytes a sample is dropped before it costs anything."""
@@ -91,6 +97,7 @@ class Recorder:
         elif self._stale or not self.hooks.attached:
             self._stale = False
             self.hooks.attach()
+        self.tools.leaf_hooks.tidy()
         tapping.update_route()
 
     def unowned(self, sample: Sample) -> list[str]:

@@ -27,7 +27,7 @@ class Sample:
     ) -> None:
         """`on_progress` is called as each pass begins and each backward ends."""
         self._tools, self._on_progress, self._is_flight = tools, on_progress, is_flight
-        self.backwards = Backwards(tools.selection, tools.shield, self._backward_ended)
+        self.backwards = Backwards(tools, self._backward_ended)
         meter = FlightMeter(tools.measure) if is_flight else FullMeter(tools.measure, tools.config)
         self.layers = LayerLog(tools, meter, self.backwards, Passes(always_training, self._pass_begins))
         self.parameters = None if is_flight else ParameterLog(tools, self.layers.kept.ledger, updated_by_hand)
@@ -60,7 +60,7 @@ class Sample:
         self._gradients.absorb(backward.ledger)
         self.layers.keep_small(self._gradients)
         if self.parameters is not None:
-            self.parameters.backward_ended(backward, self.backwards)
+            self.parameters.backward_ended(backward)
         self._on_progress()
 
     def update_begins(self, update: Update) -> None:

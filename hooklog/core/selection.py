@@ -60,7 +60,7 @@ class Slot(NamedTuple):
 
     def get(self) -> nn.Parameter | None:
         module = self.module()
-        return None if module is None else internals.parameters_of(module).get(self.attribute)
+        return None if module is None else internals.parameter_of(module, self.attribute)
 
 
 class Selection:

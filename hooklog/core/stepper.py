@@ -91,7 +91,7 @@ class Stepper:
             self._open_sample()
         if self._tools.config.flight_recorder and step >= self._tools.config.start:
             self._flight = self._recorder.open(self._in_training_step, self._check_for_a_clock, is_flight=True)
-        if not self.is_idle or self._recorder.hooks.attached:
+        if not self.is_idle or self._recorder.is_attached:
             self._listen()
 
     def _open_sample(self) -> None:
@@ -102,7 +102,7 @@ class Stepper:
         """Hooks stay as they are until the next `begin` or `pause`."""
         if self.is_idle:
             return
-        self.finish_ended()
+        self._finish_ended()
         sample, flight, self._sample, self._flight = self._sample, self._flight, None, None
         if flight is not None:
             self._recorder.finish(flight, step)
@@ -123,7 +123,7 @@ class Stepper:
         if sample.parameters is not None:
             sample.parameters.clock_ticked()
         if self._ends is not Ends.OPTIMIZER or not self._awaits_more(sample):
-            self.finish_ended()
+            self._finish_ended()
 
     def _awaits_more(self, sample: Sample) -> bool:
         if sample.backwards.under_way:
@@ -136,6 +136,10 @@ class Stepper:
         )
 
     def finish_ended(self) -> None:
+        self._finish_ended()
+        self._tools.leaf_hooks.tidy()
+
+    def _finish_ended(self) -> None:
         ended, self._ended = self._ended, None
         if ended is not None:
             self._finish(ended.sample, ended.step, awaits_optimizers=self._ends is not Ends.USER)
@@ -166,7 +170,7 @@ class Stepper:
     def pause(self) -> None:
         """Between a Trainer's batches."""
         self._paused = True
-        if self._recorder.hooks.attached:
+        if self._recorder.is_attached:
             self._listen()
 
     def resume(self) -> None:
@@ -288,3 +292,4 @@ class Stepper:
                     elif step is not None:
                         self._outlet.count_dropped(step)
                     sample.close()
+                    self._tools.leaf_hooks.tidy()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from hooklog.config import Config
+from hooklog.core.leaf_hooks import LeafHooks
 from hooklog.core.measure import Measure
 from hooklog.core.selection import Selection
 from hooklog.core.shield import Shield
@@ -20,3 +21,4 @@ class Tools:
     topology: Topology
     transfer: Transfer
     measure: Measure
+    leaf_hooks: LeafHooks

@@ -40,6 +40,8 @@ def is_dtensor(tensor: object) -> bool:
 
 def local(tensor: Tensor) -> tuple[Tensor, Placement | None]:
     """The detached values that this rank holds, and their place in the whole."""
+    if type(tensor) is Tensor and not tensor.requires_grad:
+        return tensor, None
     if type(tensor) is Tensor or type(tensor) is nn.Parameter:
         return tensor.detach(), None
     placement = None

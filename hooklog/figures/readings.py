@@ -64,6 +64,10 @@ class Later:
         self.shape = shape
         self.array: Array | None = None
 
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.array is None else self.array.nbytes
+
 
 Data = Array | Later
 
@@ -87,6 +91,10 @@ class Values:
     draw: Data
     figures: Later | None = None
 
+    @property
+    def nbytes(self) -> int:
+        return self.draw.nbytes
+
 
 @dataclass(slots=True)
 class Units:
@@ -96,14 +104,6 @@ class Units:
     axis: int = -1
     low: Data | None = None
     floor: float = 0.0
-
-    def on(self) -> Array:
-        high = host(self.high)
-        others = tuple(axis for axis in range(high.ndim) if axis != self.axis % high.ndim)
-        off = high.max(axis=others) <= 0
-        if self.low is not None and off.any():
-            off &= host(self.low).min(axis=others) >= self.floor
-        return np.asarray(~off)
 
 
 # A norm reading is the norm itself, or any vector that has that norm.
@@ -159,12 +159,9 @@ class Ledger:
                     readings[:] = [_pooled(channel, ready, most), *waiting]
 
     def size_in_bytes(self) -> int:
-        return sum(
-            _BOOKKEEPING_BYTES + sum(host(data).nbytes for data in _data_of(reading))
-            for named in self.entries.values()
-            for readings in named.values()
-            for reading in readings
-        )
+        """Units are small, or share the array of another reading."""
+        held = [reading for named in self.entries.values() for readings in named.values() for reading in readings]
+        return _BOOKKEEPING_BYTES * len(held) + sum([getattr(reading, "nbytes", 0) for reading in held])
 
 
 _BOOKKEEPING_BYTES = 300
@@ -185,18 +182,36 @@ def _is_on_host(reading: Reading) -> bool:
 
 def _pooled(channel: Channel, readings: list[Any], most: int | None) -> Reading:
     if channel in NORMS:
-        return pool_norms(readings)
+        return pool_norms(norms_of(readings))
     if channel in UNITS:
-        return Units(pool_units([units.on() for units in readings]))
+        return Units(pool_units(units_on(readings)))
     return summary.pool(summarize(readings), most)
 
 
-def pool_norms(readings: Sequence[Norm]) -> float:
-    if len(readings) == 1 and isinstance(readings[0], float):
-        return readings[0]
-    norms = [part if isinstance(part, float) else summary.norm(host(part)) for part in readings]
+def norms_of(readings: Sequence[Norm]) -> list[float]:
+    found = iter(summary.norms([host(reading) for reading in readings if not isinstance(reading, float)]))
+    return [reading if isinstance(reading, float) else next(found) for reading in readings]
+
+
+def pool_norms(norms: Sequence[float]) -> float:
     # hypot lets inf win over NaN.
     return math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
+
+
+def units_on(readings: Sequence[Units]) -> list[Array]:
+    """For each reading, which of its units are on."""
+    highs = [host(units.high) for units in readings]
+    found: list[Any] = [None] * len(readings)
+    for positions in summary.batches(highs, [units.axis for units in readings]):
+        shape, axis = highs[positions[0]].shape, readings[positions[0]].axis
+        others = tuple(other + 1 for other in range(len(shape)) if other != axis % len(shape))
+        on: Any = ~(np.array([highs[position] for position in positions]) <= 0).all(axis=others)
+        for position, own, are_all_on in zip(positions, on, on.all(axis=1).tolist()):
+            units = readings[position]
+            if not are_all_on and units.low is not None:
+                own |= ~(host(units.low)[None] >= units.floor).all(axis=others).reshape(-1)
+            found[position] = own
+    return found
 
 
 def pool_units(parts: Sequence[Array]) -> Array:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hooklog.figures.readings import Channel, Data, Ledger, Placement, host
 from hooklog.figures.summary import Array, Summary
 
@@ -112,12 +114,13 @@ class Report:
         """The share of each layer's units that were off for the whole step."""
         shares = {}
         for name, on in self.units[Channel.OUTPUT_UNITS].items():
-            if on.size and self.facts.outputs[name].layer.role is Role.AFFINE and not on.all():
+            count = np.count_nonzero(on)
+            if count < on.size and self.facts.outputs[name].layer.role is Role.AFFINE:
                 # Never positive is no fault in itself (logits are often so): no gradient must pass, too.
                 passing = self.units[Channel.GRAD_UNITS].get(name)
                 if passing is None or passing.size != on.size:
                     continue
-                on = on | passing
+                count = np.count_nonzero(on | passing)
             if on.size:
-                shares[name] = 1 - int(on.sum()) / on.size
+                shares[name] = 1 - int(count) / on.size
         return shares

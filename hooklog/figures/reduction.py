@@ -1,8 +1,25 @@
 """From a step's raw readings to its final figures."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
 from hooklog.figures import summary
-from hooklog.figures.readings import GRADIENTS, NORMS, UNITS, Ledger, host, pool_norms, pool_units, summarize
+from hooklog.figures.readings import (
+    GRADIENTS,
+    NORMS,
+    UNITS,
+    Ledger,
+    host,
+    norms_of,
+    pool_norms,
+    pool_units,
+    summarize,
+    units_on,
+)
 from hooklog.figures.records import Report, Snapshot
+
+Figure = TypeVar("Figure")
 
 
 def reduce(snapshot: Snapshot, most: int | None) -> Report:
@@ -31,21 +48,23 @@ def drop_gradients(report: Report) -> None:
 def _add(report: Report, ledger: Ledger, divisor: float, most: int | None) -> None:
     report.placements.update(ledger.placements)
     for channel, named in ledger.entries.items():
+        # All of a channel's readings at once: numpy is slow to start and quick to finish.
+        readings = [reading for own in named.values() for reading in own]
         if channel in NORMS:
-            norms = report.norms[channel]
-            for name, readings in named.items():
-                value = pool_norms(readings) / divisor
-                norms[name] = pool_norms([norms[name], value]) if name in norms else value
+            _pool_into(report.norms[channel], named, [norm / divisor for norm in norms_of(readings)], pool_norms)
         elif channel in UNITS:
-            units = report.units[channel]
-            for name, readings in named.items():
-                earlier = [units[name]] if name in units else []
-                units[name] = pool_units([*earlier, *(reading.on() for reading in readings)])
+            _pool_into(report.units[channel], named, units_on(readings), pool_units)
         else:
-            values = report.values[channel]
-            summaries = iter(summarize([reading for readings in named.values() for reading in readings]))
-            for name, readings in named.items():
-                pooled = summary.pool([next(summaries) for _ in readings], most)
-                if divisor != 1:
-                    pooled = pooled.divided(divisor)
-                values[name] = summary.pool([values[name], pooled], most) if name in values else pooled
+            summaries = [found if divisor == 1 else found.divided(divisor) for found in summarize(readings)]
+            _pool_into(report.values[channel], named, summaries, partial(summary.pool, most=most))
+
+
+def _pool_into(
+    table: dict[str, Figure], named: dict[str, list[Any]], figures: list[Figure], pool: Callable[[list[Figure]], Figure]
+) -> None:
+    """`figures` has one entry for each reading in `named`."""
+    end = 0
+    for name, readings in named.items():
+        start, end = end, end + len(readings)
+        parts = [table[name], *figures[start:end]] if name in table else figures[start:end]
+        table[name] = parts[0] if len(parts) == 1 else pool(parts)

@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -35,12 +36,20 @@ class Summary:
         return not math.isnan(self.mean)
 
     @property
+    def nbytes(self) -> int:
+        return self.draw.nbytes
+
+    @property
     def peak(self) -> float:
         return max(abs(self.low), abs(self.high))
 
     @property
     def rms(self) -> float:
         return math.hypot(self.mean, self.std)
+
+    def share_of_zeros(self) -> float:
+        """Among the drawn values."""
+        return int(np.count_nonzero(self.draw == 0)) / self.draw.size
 
     def divided(self, by: float) -> "Summary":
         return replace(
@@ -89,13 +98,13 @@ def describe_all(arrays: Sequence[Array]) -> list[Summary]:
     return [summaries[position] for position in range(len(arrays))]
 
 
-def batches(arrays: Sequence[Array]) -> Iterator[list[int]]:
-    """Positions of arrays that can be stacked."""
-    alike: dict[tuple[int, str], list[int]] = defaultdict(list)
-    for position, values in enumerate(arrays):
-        alike[values.size, values.dtype.char].append(position)
-    for (size, _), positions in alike.items():
-        step = max(1, _BATCH_VALUES // max(size, 1))
+def batches(arrays: Sequence[Array], kinds: Sequence[Hashable] = ()) -> Iterator[list[int]]:
+    """Positions of arrays that can be stacked, and are of one kind."""
+    alike: dict[Hashable, list[int]] = defaultdict(list)
+    for position, (values, kind) in enumerate(zip_longest(arrays, kinds)):
+        alike[values.shape, values.dtype, kind].append(position)
+    for positions in alike.values():
+        step = max(1, _BATCH_VALUES // max(arrays[positions[0]].size, 1))
         for start in range(0, len(positions), step):
             yield positions[start : start + step]
 
@@ -140,13 +149,16 @@ def redraw(parts: Sequence[Summary], count: int) -> Array:
     return drawn
 
 
-def norm(values: Array) -> float:
-    """The L2 norm, right at any magnitude."""
-    flat = values.astype(np.float64, copy=False).ravel()
-    if values.dtype != np.float64:
-        return math.sqrt(flat.dot(flat))
-    peak = float(np.abs(flat).max())
-    if not 0 < peak < math.inf:
-        return peak
-    flat = flat / peak
-    return peak * math.sqrt(flat.dot(flat))
+def norms(arrays: Sequence[Array]) -> list[float]:
+    """The L2 norm of each, right at any magnitude."""
+    found = np.zeros(len(arrays))
+    for positions in batches(arrays):
+        rows = np.array([arrays[position] for position in positions], dtype=np.float64).reshape(len(positions), -1)
+        peaks = np.ones(len(positions))
+        with np.errstate(all="ignore"):
+            if arrays[positions[0]].dtype == np.float64:
+                peaks = np.abs(rows).max(axis=1)
+                peaks[(peaks == 0) | ~np.isfinite(peaks)] = 1
+                rows /= peaks[:, None]
+            found[positions] = peaks * np.sqrt(np.einsum("ij,ij->i", rows, rows))
+    return found.tolist()

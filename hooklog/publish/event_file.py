@@ -41,13 +41,14 @@ class EventFile:
             return True
 
     def write(self, events: Sequence[Any]) -> None:
-        data = b"".join(_record(event) for event in events)
+        data = b"".join(framed(event.SerializeToString()) for event in events)
         with self._lock:
             is_new = self._name is None
             if self._name is None:
                 # TensorBoard reads files in the order of their names.
                 self._name = f"events.out.tfevents.{int(time.time()):010d}.{_this_process()}.hooklog{next(_serial):06d}"
-                data = _record(event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2")) + data
+                header = event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2")
+                data = framed(header.SerializeToString()) + data
             try:
                 if is_new:
                     self.folder.create()
@@ -96,8 +97,8 @@ def _this_process() -> str:
     return f"{socket.gethostname()}.{os.getpid()}"
 
 
-def _record(event: Any) -> bytes:
-    data = event.SerializeToString()
+def framed(data: bytes) -> bytes:
+    """One record of an event file."""
     length = struct.pack("<Q", len(data))
     return b"".join((length, _checksum(length), data, _checksum(data)))
 

@@ -1,7 +1,8 @@
 """Turn a report into TensorBoard events, under the tags that `hooklog.tags` spells."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import repeat, starmap
 from typing import Any
 
 import numpy as np
@@ -33,29 +34,31 @@ _NORMS = {
 }
 
 
+def _blank_values(events: list[Any], step: int, wall_time: float) -> Iterator[Any]:
+    """Without end. Each is added to the last of `events` as it is taken."""
+    while True:
+        events.append(event_pb2.Event(step=step, wall_time=wall_time))
+        yield from starmap(events[-1].summary.value.add, repeat((), _VALUES_PER_EVENT))
+
+
 class Events:
     """The values of one step, in as few events as will do."""
 
     def __init__(self, step: int, wall_time: float, prefix: str = "", label: str = "") -> None:
-        self._step, self._wall_time, self._prefix, self._label = step, wall_time, prefix, label
+        self._prefix, self._label = prefix, label
         self.events: list[Any] = []
-        self._room = 0
-
-    def _add(self, **fields: Any) -> Any:
-        if not self._room:
-            self.events.append(event_pb2.Event(step=self._step, wall_time=self._wall_time))
-            self._add_value, self._room = self.events[-1].summary.value.add, _VALUES_PER_EVENT
-        self._room -= 1
-        return self._add_value(**fields)
+        self._blanks = _blank_values(self.events, step, wall_time)
 
     def scalars(self, metric: str, values: Mapping[str, float]) -> None:
         stem = tags.tag(metric, "", self._prefix, self._label)
-        for name, value in values.items():
+        for (name, value), entry in zip(values.items(), self._blanks):
+            entry.tag = stem + name
             if _LEAST <= abs(value) <= _MOST or not value or not math.isfinite(value):
-                self._add(tag=stem + name, simple_value=value)
+                entry.simple_value = value
             else:
                 # An ordinary scalar is float32, which would turn this into 0 or inf.
-                entry = self._add(tag=stem + name, tensor={"dtype": types_pb2.DT_DOUBLE, "double_val": [value]})
+                entry.tensor.dtype = types_pb2.DT_DOUBLE
+                entry.tensor.double_val.append(value)
                 entry.metadata.plugin_data.plugin_name = "scalars"
 
     def histograms(self, metric: str, fitted: Iterable[tuple[str, Summary, Histogram | None]]) -> None:
@@ -63,19 +66,18 @@ class Events:
         for name, summary, histogram in fitted:
             if histogram is not None:
                 count, rms = summary.size - summary.nonfinite, summary.rms
-                entry = self._add(tag=stem + name).histo
+                value = next(self._blanks)
+                value.tag, entry = stem + name, value.histo
                 entry.min, entry.max, entry.num = histogram.low, histogram.limits[-1], count
                 entry.sum, entry.sum_squares = summary.mean * count, rms * rms * count
                 entry.bucket_limit.extend(histogram.limits)
                 entry.bucket.extend(histogram.counts)
 
     def text(self, tag: str, text: str) -> None:
-        tensor = {
-            "dtype": types_pb2.DT_STRING,
-            "tensor_shape": {"dim": [{"size": 1}]},
-            "string_val": [text.encode(errors="replace")],
-        }
-        self._add(tag=tag, tensor=tensor).metadata.plugin_data.plugin_name = "text"
+        entry = next(self._blanks)
+        entry.tag, entry.metadata.plugin_data.plugin_name, entry.tensor.dtype = tag, "text", types_pb2.DT_STRING
+        entry.tensor.tensor_shape.dim.add(size=1)
+        entry.tensor.string_val.append(text.encode(errors="replace"))
 
 
 def add_report(events: Events, report: Report, dead_units: Mapping[str, float], config: Config) -> None:
@@ -105,7 +107,6 @@ def _add_activation_scalars(events: Events, outputs: Mapping[str, Summary]) -> N
     events.scalars(tags.ACTIVATION_STD, {name: summary.std for name, summary in known.items()})
     events.scalars(tags.ACTIVATION_MIN, {name: summary.low for name, summary in known.items()})
     events.scalars(tags.ACTIVATION_MAX, {name: summary.high for name, summary in known.items()})
-    zeros = {name: np.count_nonzero(summary.draw == 0) / summary.draw.size for name, summary in known.items()}
-    events.scalars(tags.ACTIVATION_ZEROS, zeros)
+    events.scalars(tags.ACTIVATION_ZEROS, {name: summary.share_of_zeros() for name, summary in known.items()})
     nonfinite = {name: summary.nonfinite for name, summary in outputs.items() if summary.nonfinite}
     events.scalars(tags.ACTIVATION_NONFINITE, nonfinite)

@@ -5,7 +5,6 @@ the values crowd. A value that repeats gets a bucket of next to no width, so a R
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -61,6 +60,7 @@ def _fit_sorted(rows: Array, summaries: Sequence[Summary], bins: int, fold: bool
     below = np.array([row.searchsorted(limits, side="right") for row, limits in zip(rows, edges)])
     below[edges == high] = size
     _widen_gaps(edges, below, rows)
+    _thin(edges, below, bins)
     below = below * np.array([[(summary.size - summary.nonfinite) / size] for summary in summaries])
     distinct = np.ones(edges.shape, dtype=bool)
     distinct[:, 1:] = edges[:, 1:] != edges[:, :-1]
@@ -71,7 +71,7 @@ def _fit_sorted(rows: Array, summaries: Sequence[Summary], bins: int, fold: bool
         distinct.sum(axis=1).cumsum().tolist(),
     )
     return [
-        _thinned(Histogram(first, limits[start:end], counts[start:end]), bins)
+        Histogram(first, limits[start:end], counts[start:end])
         for first, start, end in zip(low[:, 0].tolist(), [0, *ends], ends)
     ]
 
@@ -126,12 +126,19 @@ def _widen_gaps(edges: Array, below: Array, rows: Array) -> None:
     edges[row, at] = np.maximum(edges[row, at], np.nextafter(rows[row, below[row, at]].astype(np.float64), -np.inf))
 
 
-def _thinned(histogram: Histogram, bins: int) -> Histogram:
-    """Many spikes can take more edges than there are. The lightest neighbours then merge."""
-    _, limits, counts = histogram
-    while len(limits) > bins:
-        merged = [left + right for left, right in pairwise(counts)]
-        at = merged.index(min(merged))
-        counts[at : at + 2] = [merged[at]]
-        del limits[at]
-    return histogram
+def _thin(edges: Array, below: Array, bins: int) -> None:
+    """Many spikes can take more edges than there are. The lightest neighbours then merge, many in each round."""
+    places = np.arange(edges.shape[1] - 1)
+    # Among equal weights every other edge goes first, so that no merged bucket grows out of turn.
+    tie_break = (places % 2 + places / len(places)) / 2
+    while (excess := (edges < edges[:, -1:]).sum(axis=1) + 1 - bins).max() > 0:
+        weights = below[:, 1:] + tie_break
+        weights[:, 1:] -= below[:, :-2]
+        weights[edges[:, :-1] == edges[:, -1:]] = np.inf
+        heaviest = np.take_along_axis(np.sort(weights), np.maximum(excess - 1, 0)[:, None], axis=1)
+        goes = (weights <= heaviest) & (excess > 0)[:, None]
+        goes[:, 1:] &= weights[:, 1:] < weights[:, :-1]
+        goes[:, :-1] &= weights[:, :-1] < weights[:, 1:]
+        for table in (edges, below):
+            np.copyto(table[:, :-1], table[:, -1:], where=goes)
+            table.sort(axis=1)

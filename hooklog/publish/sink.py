@@ -6,7 +6,7 @@ from typing import Any
 
 from hooklog.config import checks
 from hooklog.problems import Problems
-from hooklog.publish import event_file
+from hooklog.publish import borrowed, event_file
 from hooklog.publish.folders import Folder, announced_run_folder
 
 
@@ -55,11 +55,7 @@ class Sink:
             self._file.write(events)
             return
         try:
-            file_writer = self._writer.file_writer
-            for event in events:
-                file_writer.add_event(event, event.step, event.wall_time)
-                _wait_until_drained(file_writer)
-            self._writer.flush()
+            borrowed.write(self._writer, events)
         except Exception:
             if self._writer.file_writer is not None:
                 self._use_own_file()  # a SummaryWriter never recovers
@@ -74,15 +70,3 @@ class Sink:
         if self._file is not None:
             self._file.release()
         self._writer = self._file = None
-
-
-def _wait_until_drained(file_writer: Any) -> None:
-    """Its queue holds ten events and then blocks the user's own logging. So does `flush`, for as long as it waits."""
-    writer = getattr(getattr(file_writer, "event_writer", None), "_async_writer", None)
-    queue, thread = getattr(writer, "_byte_queue", None), getattr(writer, "_worker", None)
-    if queue is None or thread is None:
-        return
-    while queue.unfinished_tasks and thread.is_alive():
-        with queue.all_tasks_done:
-            if queue.unfinished_tasks:
-                queue.all_tasks_done.wait(0.05)

@@ -1,0 +1,84 @@
+"""Tools take turns, step by step, so that the machine's drift falls on all alike."""
+
+import random
+import statistics
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from .tools import CHEAP, COSTLY, wait_for
+from .workloads import Training
+
+WARM_UP = 4
+DEFAULT_EVERY = 50
+
+
+def take_turns(workload, tools, device, seconds, least_rounds):
+    """Each tool's step times, its bytes on disk for a step, and its peak memory on a GPU."""
+    times, peaks = {name: [] for name in tools}, dict.fromkeys(tools, 0)
+    with tempfile.TemporaryDirectory() as root:
+        with ExitStack() as stack:
+            trainings = {name: Training(workload, device) for name in tools}
+            finish = {
+                name: stack.enter_context(tools[name][0](trainings[name].model, f"{root}/{name}")) for name in tools
+            }
+            order, shuffler, rounds, deadline = list(tools), random.Random(0), 0, None
+            while rounds < WARM_UP + least_rounds or time.monotonic() < deadline or rounds % 2:
+                shuffler.shuffle(order)
+                for name in order:
+                    elapsed, peaks[name] = timed(trainings[name], finish[name], peaks[name] if rounds > WARM_UP else 0)
+                    times[name].append(elapsed)
+                rounds += 1
+                deadline = time.monotonic() + seconds if rounds <= WARM_UP else deadline
+        sizes = {name: sum(file.stat().st_size for file in Path(root, name).rglob("*")) / rounds for name in tools}
+    return {name: own[WARM_UP:] for name, own in times.items()}, sizes, peaks
+
+
+def timed(training, finish, peak):
+    on_gpu = training.device.type == "cuda"
+    wait_for(training.device)
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+    started = time.perf_counter()
+    training.step()
+    finish()
+    wait_for(training.device)
+    elapsed = time.perf_counter() - started
+    return elapsed, max(peak, torch.cuda.max_memory_allocated() - held) if on_gpu else 0
+
+
+def extra_times(times):
+    """The median of paired differences, for one sampled step."""
+    extra = {}
+    for name, own in times.items():
+        differences = [mine - plain for mine, plain in zip(own, times["unwatched"])]
+        if name.endswith("every other step"):
+            differences = [first + second for first, second in zip(differences[::2], differences[1::2])]
+        extra[name] = statistics.median(differences)
+    return extra
+
+
+def compare(workload, device, seconds, peers):
+    """The costly tools take their turns apart: they would leave the others few rounds, and a cold cache."""
+    costly = {} if workload.compiled else {name: tool for name, tool in COSTLY.items() if peers or "add_h" in name}
+    rows, steps = {}, []
+    for tools, share, least in ((CHEAP, 1, 20), ({"unwatched": CHEAP["unwatched"], **costly}, 1 / 4, 4)):
+        times, sizes, peaks = take_turns(workload, tools, device, seconds * share, least)
+        steps.append(statistics.median(times["unwatched"]))
+        for name, extra in extra_times(times).items():
+            rows.setdefault(name, (extra, steps[-1], len(times[name]), sizes[name], peaks[name]))
+
+    print(f"\n### {workload.title}: {steps[0] * 1e3:.1f} ms a step\n")
+    print("| tool | extra ms | step ÷ unwatched | below add_histogram | rounds | kB a step | GPU peak MB | records |")
+    print("| --- " * 8 + "|")
+    by_hand = rows.get("hooks + add_histogram", [0])[0]
+    for name, (extra, step, rounds, size, peak) in rows.items():
+        below = f"{by_hand / extra:.1f}×" if name.startswith("hooklog") and by_hand and extra > 0 else ""
+        cells = f"{extra * 1e3:.2f} | {1 + extra / step:.3f} | {below} | {rounds} | {size / 1e3:.1f}"
+        print(f"| {name} | {cells} | {f'{peak / 2**20:.0f}' if peak else ''} | {({**CHEAP, **COSTLY})[name][1]} |")
+    share = rows["hooklog, every other step"][0] / (DEFAULT_EVERY * steps[0])
+    print(f"\nAt every={DEFAULT_EVERY}, samples take {share:.2%} of training time.", flush=True)

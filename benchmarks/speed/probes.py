@@ -1,0 +1,96 @@
+"""Costs that need a method of their own: unsampled steps, growth with size, `budget` and the GIL."""
+
+import gc
+import statistics
+import tempfile
+import time
+import tracemalloc
+
+import torch
+
+import hooklog
+
+from .compare import extra_times, take_turns
+from .tools import CHEAP
+from .workloads import Training, stack
+
+CPU = torch.device("cpu")
+
+
+class Idle(torch.optim.Optimizer):
+    """Its step does nothing, so that all of the difference is hooklog's."""
+
+    def step(self):
+        pass
+
+
+def step_times(step, count):
+    times = []
+    for _ in range(count):
+        started = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - started)
+    return times
+
+
+def unsampled():
+    print("\n### An unsampled step\n\n| layers | extra µs |\n| --- | --- |")
+    for pairs in (1, 100, 1000):
+        model = stack(pairs).model()
+        optimizer, differences = Idle(model.parameters(), {}), []
+        for _ in range(15):
+            plain = statistics.median(step_times(optimizer.step, 500))
+            with tempfile.TemporaryDirectory() as folder, hooklog.watch(model, folder, every=10**9, start=1):
+                differences.append(statistics.median(step_times(optimizer.step, 500)) - plain)
+        print(f"| {2 * pairs:,} | {statistics.median(differences) * 1e6:.1f} |", flush=True)
+
+
+def growth(seconds):
+    print("\n### Growth with size\n\n| workload | extra ms | peak MB of a sample | kB on disk for a layer and sample |")
+    print("| --- " * 4 + "|")
+    for pairs, batch in ((100, 32), (1000, 32), (100, 320), (100, 3200)):
+        workload, tools = stack(pairs, batch), {name: CHEAP[name] for name in ("unwatched", "hooklog")}
+        times, sizes, _ = take_turns(workload, tools, CPU, seconds, 20)
+        extra, size = extra_times(times)["hooklog"], sizes["hooklog"] / (2 * pairs)
+        print(
+            f"| {workload.title} | {extra * 1e3:.1f} | {peak_of_a_sample(workload):.1f} | {size / 1e3:.2f} |",
+            flush=True,
+        )
+
+
+def peak_of_a_sample(workload):
+    """Python's and numpy's allocations, in MB. What a sample keeps on a CPU is among them."""
+    training = Training(workload, CPU)
+    with tempfile.TemporaryDirectory() as folder, hooklog.watch(training.model, folder, every=1) as watcher:
+        training.step()
+        watcher.flush()
+        gc.collect()
+        tracemalloc.start()
+        training.step()
+        watcher.flush()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    return peak / 2**20
+
+
+def budget(seconds, share=0.02):
+    """Background work slows the steps after a sample, so each sample is charged with a window of them."""
+    training = Training(stack(), CPU)
+    count = int(seconds / statistics.median(step_times(training.step, 20)))
+    with tempfile.TemporaryDirectory() as folder:
+        with hooklog.watch(training.model, folder, every=1, budget=share):
+            times = step_times(training.step, count)
+        sampled = hooklog.read(folder).steps
+    extras, slowest = [], []
+    for step in sampled:
+        window = times[max(0, step - 1) : step + 5]
+        usual = statistics.median(times[max(0, step - 11) : max(0, step - 1)] + times[step + 5 : step + 15])
+        extras.append(sum(window) - usual * len(window))
+        slowest.append(max(times[step + 1 : step + 5], default=usual) / usual)
+    print(f"\n### every=1, budget={share} on {training.workload.title}\n")
+    print(
+        f"{len(sampled)} of {count} steps were sampled, at {sum(extras) / (sum(times) - sum(extras)):.2%} extra time."
+    )
+    print(
+        f"While a sample is written, the slowest step takes {statistics.median(slowest):.2f} times the usual (median)."
+    )

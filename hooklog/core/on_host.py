@@ -1,0 +1,92 @@
+"""Statistics and norms of tensors on the CPU.
+
+There a read is free, so fast float32 sums run first, and the careful path only when they cannot be trusted.
+"""
+
+import ctypes
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hooklog.figures import summary
+from hooklog.figures.summary import Array, Summary
+
+_ROW = 2048
+# One type for all sizes, since ctypes never frees a type. numpy reads only as far as the shape goes.
+_Memory: Any = ctypes.c_char * 2**30
+
+
+def borrow(tensor: Tensor) -> Array | None:
+    """A dense tensor's own memory, to be read at once and never kept. None unless it is plain float32.
+
+    `.numpy()` would forbid resizing the storage, which FSDP does, and a small op costs more in PyTorch than in numpy.
+    """
+    is_plain = tensor.dtype is torch.float32 and tensor.is_cpu and type(tensor) is Tensor and not tensor.is_neg()
+    if is_plain and tensor.is_contiguous() and (address := tensor.data_ptr()):
+        return np.ndarray(tensor.shape, np.float32, _Memory.from_address(address))
+    return None
+
+
+def small_norm(values: Array) -> float:
+    """Squares of float32 values neither overflow nor vanish in float64."""
+    wide = values.astype(np.float64).ravel()
+    return math.sqrt(wide.dot(wide))
+
+
+def summarize(flat: Tensor, draw: Array) -> Summary:
+    size = flat.numel()
+    low, high = _bounds(flat)
+    if low == high and math.isfinite(low):
+        return Summary(size, draw, low, high, low, 0.0)
+    if low > -1e15 and high < 1e15 and high - low > 1e-14:
+        mean = flat.sum().item() / size
+        variance = _squares(flat) / size - mean * mean
+        if variance < 0.1 * mean * mean:
+            # The mean has swallowed the spread's digits. Take it out first.
+            values = _values_of(flat)
+            shift = values.dtype.type(mean)
+            centred = torch.from_numpy(values - shift)
+            rest = centred.sum().item() / size
+            mean, variance = shift.item() + rest, _squares(centred) / size - rest * rest
+            variance = variance if variance > 0.1 * rest * rest else 0.0
+        if variance > 1e-32:
+            return Summary(size, draw, low, high, mean, math.sqrt(variance))
+    careful = summary.describe(_values_of(flat))
+    careful.draw = draw
+    return careful
+
+
+def norm(flat: Tensor) -> float:
+    squares = _squares(flat)
+    if 1e-24 < squares < math.inf:
+        return math.sqrt(squares)
+    low, high = _bounds(flat)
+    peak = max(high, -low)
+    if not 0 < peak < math.inf:
+        return abs(peak)
+    return summary.norms([_values_of(flat)])[0]
+
+
+def _values_of(flat: Tensor) -> Array:
+    """Scratch copies are made in numpy. PyTorch's aligned ones fragment the heap until it holds them all."""
+    return np.from_dlpack(flat)
+
+
+def _bounds(flat: Tensor) -> tuple[float, float]:
+    return flat.amin().item(), flat.amax().item()
+
+
+def _squares(flat: Tensor) -> float:
+    """By rows: one long float32 sum, as in `dot`, loses the fourth digit."""
+    whole = flat.numel() // _ROW * _ROW
+    squares = 0.0
+    if whole:
+        rows = torch.linalg.vector_norm(flat[:whole].view(-1, _ROW), dim=1)
+        squares = torch.dot(rows, rows).item()
+    if whole < flat.numel():
+        rest = flat[whole:]
+        squares += torch.dot(rest, rest).item()
+    return squares

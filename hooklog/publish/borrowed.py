@@ -1,0 +1,47 @@
+"""Write through a SummaryWriter of the user's, without getting in its way.
+
+Its parts are private. Where one is not found, events go through its public calls alone.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from hooklog.publish.event_file import framed
+
+
+def write(writer: Any, events: Sequence[Any]) -> None:
+    file_writer = writer.file_writer
+    background = getattr(getattr(file_writer, "event_writer", None), "_async_writer", None)
+    with _fast_checksum(getattr(background, "_writer", None)):
+        for event in events:
+            file_writer.add_event(event, event.step, event.wall_time)
+            _wait_until_drained(background)
+        writer.flush()
+
+
+@contextmanager
+def _fast_checksum(records: Any) -> Iterator[None]:
+    """Its own is pure Python, and would keep the GIL from training for 0.2 ms a layer. The bytes are the same."""
+    file = getattr(records, "_writer", None) if type(records) is RecordWriter else None
+    if file is None or "write" in vars(records):
+        yield
+        return
+    records.write = lambda data: file.write(framed(data))
+    try:
+        yield
+    finally:
+        vars(records).pop("write", None)
+
+
+def _wait_until_drained(background: Any) -> None:
+    """Its queue holds ten events and then blocks the user's own logging. So does `flush`, for as long as it waits."""
+    queue, thread = getattr(background, "_byte_queue", None), getattr(background, "_worker", None)
+    if queue is None or thread is None:
+        return
+    while queue.unfinished_tasks and thread.is_alive():
+        with queue.all_tasks_done:
+            if queue.unfinished_tasks:
+                queue.all_tasks_done.wait(0.05)
