@@ -18,7 +18,7 @@ POOLED = ["ddp", "ddp_wrapped_after_watch", "fsdp2", "fsdp2_sharded_after_watch"
 OTHERS = """
     ddp_compiled tensor_parallel_plain_outputs fsdp1 fsdp1_with_original_parameters one_and_five nan_on_the_last_rank
     flight_recorder scaler_overflow capture_on_every_rank only_rank_0_watches only_rank_0_watches_fsdp2
-    only_rank_1_watches unrelated_models clock_options lagging_rank dead_rank
+    large_message only_rank_1_watches unrelated_models clock_options lagging_rank dead_rank
 """
 ON_FOUR = ["ddp", "fsdp2", "hsdp", "tensor_parallel", "fsdp2_with_tensor_parallel"]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "MASTER_ADDR": "127.0.0.1"}
@@ -174,6 +174,11 @@ def test_an_overflow_on_one_rank_is_replaced_on_all(two):
 
 def test_a_capture_pools_too(two):
     assert two.logged("capture_on_every_rank")["val_activations/4"][3].num == 2 * 8 * 3
+
+
+def test_a_sample_larger_than_the_store_takes_at_once(two):
+    two.assert_warned("large_message")
+    assert two.logged("large_message")["activations/model"][0].num == 2 * 1000 * 3000
 
 
 def test_watching_on_rank_0_alone(two, joined):

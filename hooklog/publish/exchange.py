@@ -6,6 +6,7 @@ need every rank to call `watch`. The store needs neither: a rank registers, then
 
 import pickle
 import time
+import zlib
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,6 +17,17 @@ from hooklog.problems import Problems
 
 WAIT_SECONDS = 10.0
 _UNREAD_BYTES = 64 * 2**20
+# A TCPStore drops a client that sends over 8 MB under one key.
+_PIECE_BYTES = 4 * 2**20
+
+
+def pack(message: object) -> bytes:
+    """With many ranks most of a report is names and flags of live units, which shrink to almost nothing."""
+    return zlib.compress(pickle.dumps(message), 1)
+
+
+def unpack(data: bytes) -> Any:
+    return pickle.loads(zlib.decompress(data))
 
 
 @dataclass
@@ -51,8 +63,8 @@ class Exchange:
         return True
 
     def _post(self, message: Report | None) -> None:
-        data, key = pickle.dumps(message), f"{self._key}/{self.rank}/{self._sent}"
-        self._store.set(key, data)
+        data, key = pack(message), f"{self._key}/{self.rank}/{self._sent}"
+        self._put(key, data)
         self._sent += 1
         self._unread.append((key, len(data)))
 
@@ -105,27 +117,38 @@ class Exchange:
         if message is None:
             return False
         inbox.next_number, inbox.silent = inbox.next_number + 1, False
-        report = pickle.loads(message)
+        report = unpack(message)
         if report is None:
             inbox.closed = True
         else:
             inbox.reports.append(report)
         return True
 
+    def _put(self, key: str, data: bytes) -> None:
+        """The first piece goes last, and says how many there are."""
+        first, *rest = (data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES))
+        for number, piece in enumerate(rest):
+            self._store.set(f"{key}/{number}", piece)
+        self._store.set(key, b"%d " % len(rest) + first)
+
     def _take(self, key: str) -> bytes | None:
         if not self._store.check([key]):
             return None
+        count, _, first = self._pop(key).partition(b" ")
+        return b"".join([first, *(self._pop(f"{key}/{number}") for number in range(int(count)))])
+
+    def _pop(self, key: str) -> bytes:
         data: bytes = self._store.get(key)
         self._store.delete_key(key)
         return data
 
     def send_incident(self, incident: object) -> None:
         number = self._store.add(f"{self._key}/incidents", 1) - 1
-        self._store.set(f"{self._key}/incident/{number}", pickle.dumps(incident))
+        self._put(f"{self._key}/incident/{number}", pack(incident))
 
     def collect_incidents(self) -> list[Any]:
         incidents = []
         while (data := self._take(f"{self._key}/incident/{self._incidents_read}")) is not None:
             self._incidents_read += 1
-            incidents.append(pickle.loads(data))
+            incidents.append(unpack(data))
         return incidents

@@ -184,6 +184,14 @@ def only_rank_0_watches_fsdp2(folder):
     only_rank_0_watches(folder, lambda model: sharded(model, mesh()))
 
 
+def large_message(folder):
+    """12 MB from each rank, where a TCPStore takes at most 8 MB under one key."""
+    model = DistributedDataParallel(nn.Linear(6, 3000))
+    with hooklog.watch(model, folder, histogram_values=None, strict=True):
+        model(torch.randn(1000, 6)).sum().backward()
+        sgd(model).step()
+
+
 def only_rank_1_watches(folder):
     model = DistributedDataParallel(build())
     with hooklog.watch(model, folder, prefix="lone", **OPTIONS) if dist.get_rank() == 1 else nullcontext():
