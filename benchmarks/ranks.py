@@ -44,9 +44,8 @@ def main():
             {0: own, **{rank: exchange.unpack(message) for rank in range(1, world)}}, world, most, Problems(True)
         )
         seconds = time.process_time() - started
-        print(
-            f"| {world} | {drawn} | {len(message) / 1e3:,.0f} | {len(message) * (world - 1) / 1e6:.1f} | {seconds:.2f} |"
-        )
+        each, total = len(message) / 1e3, len(message) * (world - 1) / 1e6
+        print(f"| {world} | {drawn} | {each:,.0f} | {total:.1f} | {seconds:.2f} |")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Real processes over gloo on loopback, against one process on the joined batch."""
 
+import importlib.util
 import json
 import math
 import os
@@ -25,7 +26,7 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "
 
 
 class Ranks:
-    def __init__(self, root, count, scenarios):
+    def __init__(self, root, count, scenarios, script="ranks.py"):
         self.root = root
         launch = [
             "--nproc-per-node",
@@ -35,7 +36,7 @@ class Ranks:
             "--local-addr=127.0.0.1",
         ]
         torchrun = "from torch.distributed.run import main; main()"
-        run_python(torchrun, *launch, TESTS / "scripts" / "ranks.py", root, *scenarios, **LOOPBACK)
+        run_python(torchrun, *launch, TESTS / "scripts" / script, root, *scenarios, **LOOPBACK)
 
     def logged(self, name):
         return Logged(self.root / name)
@@ -158,6 +159,17 @@ def test_fsdp1_gives_its_layers_and_never_a_shards_norm(two, joined, name):
     two.assert_warned(name, "FSDP1 keeps parameters and gradients in pieces")
     assert_agree(two.logged(name), joined, *OF_LAYERS)
     assert only(two.logged(name), *OF_PARAMETERS) == {}
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs: pip install deepspeed")
+def test_deepspeed_gives_its_layers_and_never_a_shards_norm(tmp_path, joined):
+    ranks = Ranks(tmp_path, 2, [], "deepspeed_ranks.py")
+    for stage in range(4):
+        assert_agree(ranks.logged(f"stage{stage}"), joined, *OF_LAYERS)
+        assert only(ranks.logged(f"stage{stage}"), *OF_PARAMETERS) == {}
+    scaled = ranks.logged("fp16")
+    assert scaled["activation_std/2"] == pytest.approx(joined["activation_std/2"], rel=0.01)
+    assert only(scaled, "grad_output_norm", *OF_PARAMETERS) == {}
 
 
 def test_a_nan_on_any_rank_is_counted(two):

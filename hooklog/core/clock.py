@@ -9,6 +9,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from hooklog.core import internals
+from hooklog.core.deepspeed import DeepSpeed
 from hooklog.core.selection import Selection
 
 # An optimizer takes over as the clock after this many steps with no tick. One that shares parameters with the
@@ -28,8 +29,8 @@ class Known:
 
 
 class Clock:
-    def __init__(self, selection: Selection, given: Sequence[Any]) -> None:
-        self._selection = selection
+    def __init__(self, selection: Selection, deepspeed: DeepSpeed, given: Sequence[Any]) -> None:
+        self._selection, self._deepspeed = selection, deepspeed
         self._given = [weakref.ref(innermost(optimizer)) for optimizer in given]
         self._known: weakref.WeakKeyDictionary[Any, Known] = weakref.WeakKeyDictionary()
         self._clock = self._given[0] if given else None
@@ -47,7 +48,7 @@ class Clock:
         if known is None or not (known.trains_model or known.outline == self._outline(optimizer)):
             self._selection.refresh()
             model = {id(slot.get()) for slot in self._selection.all_parameters}
-            is_given = any(reference() is optimizer for reference in self._given)
+            is_given = self._deepspeed.steps_with(optimizer) or any(given() is optimizer for given in self._given)
             known = Known(self._outline(optimizer), is_given or not model.isdisjoint(_parameter_ids(optimizer)))
             self._known[optimizer] = known
         if known.trails is None and self.ticks:
@@ -64,6 +65,8 @@ class Clock:
 
     def count(self, optimizer: Any, known: Known) -> int:
         """Note an update. The number of steps that it ends comes back: more than one when it takes over."""
+        if self._deepspeed.repeats_a_step():
+            return 0
         steps = 1
         if not self.is_clock(optimizer):
             known.trails = bool(known.trails)

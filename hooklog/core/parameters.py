@@ -18,6 +18,13 @@ from hooklog.figures.readings import Channel, Ledger
 from hooklog.figures.records import Parameter
 from hooklog.problems import listed
 
+_IN_PIECES = {
+    "FSDP1": "FSDP1 keeps parameters and gradients in pieces, so their figures are left out. Activations and output "
+    "gradients are still recorded. DDP and FSDP2 are supported in full.",
+    "DeepSpeed": "DeepSpeed keeps parameters and gradients in pieces, so their figures are left out. Activations are "
+    "still recorded, and so are output gradients unless it scales the loss for fp16.",
+}
+
 
 class ParameterLog:
     def __init__(self, tools: Tools, ledger: Ledger, updated_by_hand: bool) -> None:
@@ -39,19 +46,16 @@ class ParameterLog:
     def present(self, names: Iterable[str] | None = None) -> dict[str, Tensor]:
         """The parameters that can be read, leaving out those that are settled."""
         found: dict[str, Tensor] = {}
+        keeper = None if self._tools.topology.deepspeed.engine is None else "DeepSpeed"
         for name in self._slots if names is None else names:
             parameter = None if name in self.settled else self._slots[name].get()
             if parameter is None or not layouts.has_values(parameter):
                 continue
-            if (library := internals.hidden_by(parameter)) is None:
+            if (library := keeper or internals.hidden_by(parameter)) is None:
                 found[name] = parameter
                 continue
             self.whole = False
-            self._tools.problems.warn(
-                library,
-                f"{library} keeps parameters and gradients in pieces, so their figures are left out. "
-                "Activations and output gradients are still recorded. DDP and FSDP2 are supported in full.",
-            )
+            self._tools.problems.warn(library, _IN_PIECES[library])
         return found
 
     def owned_by(self, optimizers: Iterable[Any]) -> list[str]:

@@ -43,12 +43,12 @@ class Recorder:
             problems,
             Shield(problems),
             selection,
-            Topology(wrappers(model)),
+            Topology(list(wrappers(model))),
             transfer,
             Measure(transfer, config.histogram_values),
             LeafHooks(selection),
         )
-        self.clock = Clock(self.tools.selection, optimizers)
+        self.clock = Clock(selection, self.tools.topology.deepspeed, optimizers)
         self.hooks = Hooks(self.tools)
         self.scaler: Any = None
         self._stale = False

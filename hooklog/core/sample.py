@@ -48,7 +48,7 @@ class Sample:
         return not (self.layers.kept.outputs or self.backward_count or self.updated)
 
     def _pass_begins(self) -> None:
-        self._tools.topology.look_for_ddp()
+        self._tools.topology.look_for_wrappers()
         self._on_progress()
 
     def _backward_ended(self, backward: Backward) -> None:
@@ -57,7 +57,8 @@ class Sample:
             return
         self.backward_count += 1
         self.layers.backward_ended(backward)
-        self._gradients.absorb(backward.ledger)
+        if not self._tools.topology.deepspeed.scales_the_loss:
+            self._gradients.absorb(backward.ledger)
         self.layers.keep_small(self._gradients)
         if self.parameters is not None:
             self.parameters.backward_ended(backward)

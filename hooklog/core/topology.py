@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from hooklog.core import internals
+from hooklog.core.deepspeed import DeepSpeed
 from hooklog.figures.readings import Placement
 
 PARTIAL = (
@@ -70,14 +71,17 @@ def _placement(mesh: Any, placements: tuple[Any, ...]) -> Placement:
 class Topology:
     """Ranks pool only on evidence of data parallelism: pipeline stages can look alike and share nothing."""
 
-    def __init__(self, wrappers: Iterable[nn.Module]) -> None:
+    def __init__(self, wrappers: Sequence[nn.Module]) -> None:
+        """The last of `wrappers` is the model itself."""
+        self.deepspeed = DeepSpeed(wrappers[-1])
         self._ddp_ranks: frozenset[int] | None = None
         for wrapper in wrappers:
             if isinstance(wrapper, nn.parallel.DistributedDataParallel):
                 self._note(wrapper)
 
-    def look_for_ddp(self) -> None:
+    def look_for_wrappers(self) -> None:
         """Call inside a forward pass: users often wrap the model after `watch`."""
+        self.deepspeed.look_for_engine()
         if self._ddp_ranks is None and (wrapper := internals.running_ddp()) is not None:
             self._note(wrapper)
 
@@ -88,6 +92,9 @@ class Topology:
         """The ranks that train this model on other data, and whether it is tensor-parallel."""
         if not is_distributed():
             return None, False
+        if (engine := self.deepspeed.engine) is not None:
+            is_data_parallel = engine.dp_world_size == dist.get_world_size()
+            return frozenset(range(dist.get_world_size())) if is_data_parallel else None, False
         modules = list(modules)
         parameters = [
             parameter
