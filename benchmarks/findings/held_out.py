@@ -1,4 +1,4 @@
-"""Cases that no rule was tuned on. One that a rule is changed for must move to the tuned sets."""
+"""Cases that were written after the rules. docs/findings.md gives their first result, before any rule met them."""
 
 from functools import partial
 from math import inf, nan

@@ -64,7 +64,8 @@ class ExplodingGradients:
                 layer, place = origin_of_change(trace, row, rise)
                 history = self._rises.of(row.name)
                 past = f"where {max(history):.2g} times was the most lately" if history else "from the first sample"
-                message = f"The gradient at {row.name} is {row.gradient:.3g}, {rise:,.1f} times any later layer's"
+                times = f"{rise:,.0f}" if rise >= 10 else f"{rise:.1f}"
+                message = f"The gradient at {row.name} is {row.gradient:.3g}, {times} times any later layer's"
                 message = f"{message}, {past}. It grows {place}. {ADVICE}"
                 return Symptom(KIND, layer, row.position, message, sudden=bool(history))
         return None

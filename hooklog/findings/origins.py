@@ -50,16 +50,19 @@ def origin_of_change(trace: Trace, row: Row, factor: float) -> Origin:
     consumer = trace.consumer_of(row)
     if consumer is None:
         return gradient_origin(trace.name_of(row), None)
-    is_odd = _scales_forward_too(row.summary, consumer.summary, factor) or _is_unstable(trace, consumer, factor)
+    is_odd = _scales_forward_too(row, consumer, factor) or _is_unstable(trace, consumer, factor)
     return gradient_origin(trace.name_of(row), (trace.name_of(consumer), consumer.layer), is_odd)
 
 
-def _scales_forward_too(given: Summary | None, made: Summary | None, factor: float) -> bool:
+def _scales_forward_too(row: Row, consumer: Row, factor: float) -> bool:
     """Weights that are far too large or small act alike in both directions."""
+    given, made = row.summary, consumer.summary
     if given is None or made is None:
         return False
     if factor > 1:
-        return made.std > min(30, factor**0.5) * given.std
+        # A normalisation scales any small input up, so it is to blame only if that accounts for the whole factor.
+        least = factor / 3 if "Norm" in consumer.layer.class_name else min(30, factor**0.5)
+        return made.std > least * given.std
     return made.std < max(1 / 30, factor**0.5) * given.std or (_is_bias_alone(made) and not _is_bias_alone(given))
 
 

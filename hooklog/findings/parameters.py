@@ -10,7 +10,8 @@ from hooklog.problems import listed
 
 # What never runs, or has rested before, may serve another task. It is given this many times longer.
 _LONGER = 5
-_ONE_OF_MANY = re.compile(r"expert|(^|\.)\d+(\.|$)", re.IGNORECASE)
+# One of many experts or branches, or what stands in for masked inputs in pre-training alone.
+_MAY_REST = re.compile(r"expert|mask|(^|\.)\d+(\.|$)", re.IGNORECASE)
 # Zero-initialised layers wake one after the other, a step each, and the first step of a warm-up moves nothing.
 _STEPS_TO_WAKE = 10
 
@@ -97,7 +98,7 @@ class NoGradient:
                 layer, is_spare = facts.parameters[name].layer, name not in self._ever_reached
                 if _caller(layer, ran) in ran and not (is_spare and layer in training):
                     cut_off.append(name)
-                elif is_spare and not _ONE_OF_MANY.search(name):
+                elif is_spare and not _MAY_REST.search(name):
                     unused.append(name)
         yield from self._cut_off.advance(trace, cut_off)
         yield from self._unused.advance(trace, unused)

@@ -176,6 +176,13 @@ def test_a_spike_is_found_in_a_layer_whose_gradient_was_faint(folder):
     assert run.scalars("grad_output_norm/fc1")[40] < 7 * run.scalars("grad_output_norm/head")[40]
 
 
+def test_a_normalisation_is_not_blamed_for_a_spike_before_it(folder):
+    model = nn.Sequential(nn.Linear(64, 32, bias=False), nn.LayerNorm(32), nn.Linear(32, 10))
+    model[0].weight.data /= 20
+    scale_gradient(model[0], 1e4)
+    assert Training(folder, model).until(1).found() == [("exploding_gradient", "0", 0)]
+
+
 def test_huge_outputs_are_not_taken_for_a_regression_on_huge_targets(folder):
     model = deep(nn.ReLU, 6)
     for linear in model[::2]:

@@ -93,6 +93,14 @@ def test_a_seldom_used_expert(folder):
     assert found == []
 
 
+def test_a_mask_token_that_only_pre_training_uses(folder):
+    model = network()
+    model.fc1.mask_token = nn.Parameter(torch.zeros(64))
+    found = Training(folder, model, every=1).until(15).found()
+    assert model.fc1.mask_token.grad is None
+    assert found == []
+
+
 def test_frozen_layers(folder):
     model = network()
     model.fc1.requires_grad_(False)
