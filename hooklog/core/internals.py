@@ -112,9 +112,14 @@ without_dispatch_modes = _find(
 _FakeTensor = _find("torch._subclasses.fake_tensor:FakeTensor", "fake tensors may cause warnings", ())
 
 
+def is_capturing() -> bool:
+    """While a CUDA graph is captured nothing runs, and polling an event would abort the capture."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def is_transformed() -> bool:
-    """Under `vmap` or `torch.func`, or while a CUDA graph is captured, a tensor is no step's value."""
-    return _transform() is not None or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    """Under `vmap` or `torch.func`, or in a capture, a tensor is no step's value."""
+    return _transform() is not None or is_capturing()
 
 
 def is_tracing() -> bool:

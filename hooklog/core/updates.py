@@ -69,6 +69,8 @@ def stop_listening(listener: UpdateListener, tidy: bool) -> None:
 
 def _notify(method: str, update: Update) -> None:
     """Every listener hears of it, even if a user's `on_finding` function raises in an earlier one."""
+    if internals.is_capturing():
+        return
     failure = None
     _open.notifying = True
     try:
