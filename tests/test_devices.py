@@ -31,6 +31,8 @@ HOOKLOG_OPS = """
 
 @pytest.fixture(scope="module")
 def simulated(tmp_path_factory):
+    if not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"):
+        pytest.skip("this release of torch cannot host a device written in Python")
     folder = tmp_path_factory.mktemp("simulated")
     result = run_python(TESTS / "scripts" / "simulated_device.py", folder, json.dumps(SCENARIOS))
     return folder, json.loads(result.stdout.splitlines()[-1])

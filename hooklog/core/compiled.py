@@ -110,9 +110,16 @@ def _trace() -> _Trace:
     key = internals.current_trace()
     if key not in _traces:
         _traces[key] = _Trace()
+        internals.keep_in_inductor(torch.ops.hooklog.record.default)
         # A twin must not use up one of the user's recompilations.
         internals.shift_recompile_limits(1)
     return _traces[key]
+
+
+@internals.run_while_tracing
+def is_wanted() -> bool:
+    """An exported graph outlives the watcher. This must run for real: torch 2.9 traces `is_exporting` as True."""
+    return internals.RECORDS_COMPILED and not torch.compiler.is_exporting()
 
 
 @internals.run_while_tracing

@@ -98,7 +98,7 @@ class Probe:
             caller = REDIRECTED if self._is_root and internals.is_redirected(module) else self
             call = Call(caller, self._layer, self._recorded and caller is self, module.training, args, kwargs)
             self._run("recording a layer's input", self._hooks.enter, call)
-        elif _records_graphs():
+        elif compiled.is_wanted():
             self._trace_entry(module, args, kwargs)
 
     @internals.never_compiled
@@ -106,7 +106,7 @@ class Probe:
         if not torch.compiler.is_dynamo_compiling():
             call = Call(self, self._layer, self._recorded, module.training, args, kwargs, output)
             self._run("recording a layer's output", self._hooks.leave, call)
-        elif _records_graphs():
+        elif compiled.is_wanted():
             if not self._enters:
                 self._trace_entry(module, args, kwargs)
             if self._recorded:
@@ -151,7 +151,3 @@ class Probe:
         if (module := self._module()) is not None:
             internals.unhook_module(vars(module), self._key)
             copies.unmark(module, self._key)
-
-
-def _records_graphs() -> bool:
-    return internals.RECORDS_COMPILED and not torch.compiler.is_exporting()

@@ -9,6 +9,7 @@ import importlib
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
@@ -241,6 +242,14 @@ _dynamo_config = _find("torch._dynamo:config", _NO_COMPILE)
 _compiled_frames = _find("torch._dynamo.convert_frame:input_codes", _NO_COMPILE)
 keep_in_graph = _find("torch.fx.node:has_side_effect", _NO_COMPILE)
 RECORDS_COMPILED = _NO_COMPILE not in MISSING.values()
+
+
+@cache
+def keep_in_inductor(op: object) -> None:
+    """Inductor in torch 2.9 does not heed `keep_in_graph`, and drops any op whose result is unused."""
+    if torch.__version__ < "2.13" and (kernel := _find("torch._inductor.ir:FallbackKernel", _NO_COMPILE)):
+        has_side_effects = kernel.has_side_effects
+        kernel.has_side_effects = lambda self: self.op_overload is op or has_side_effects(self)
 
 
 def never_compiled(function: Function) -> Function:

@@ -102,7 +102,8 @@ class FullMeter:
     def _output_gradient(self, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None) -> None:
         measure = self._measure
         rank, axis = self._may_be_dead.get(name, (None, 0))
-        has_units = rank == tensor.dim() and layouts.is_dense(tensor)
+        # A Linear's gradient may come in the shape of its base, with the leading axes joined.
+        has_units = (rank == tensor.dim() or (axis == -1 and tensor.dim() == 2)) and layouts.is_dense(tensor)
         whole = measure.copy(tensor) if (has_units or self._histograms) and measure.is_small(tensor) else None
         if self._norms:
             # On a device the copy saves a launch.

@@ -38,7 +38,7 @@ def _route(name: str, value: Any) -> None:
             training = getattr(hooks.tools.selection.model(), "training", True)
             call = Call(None, Layer(str(name), "tap"), True, training, (), {}, value)
             hooks.tools.shield.run("recording a tap", hooks.leave, call)
-    elif internals.RECORDS_COMPILED and not torch.compiler.is_exporting():
+    elif compiled.is_wanted():
         compiled.enter(torch.is_grad_enabled(), True)
         for suffix, tensor in named_tensors(value)[0]:
             compiled.observe(tensor, [], _TOKEN, "output", f"{name}{suffix}")
