@@ -1,7 +1,10 @@
 """How a finding reaches the user, and the settings that decide what is one."""
 
+import dataclasses
 import logging
+import re
 import threading
+from pathlib import Path
 
 import pytest
 from planting import Training, kill, network, scale_gradient
@@ -103,3 +106,9 @@ def test_a_bad_threshold_is_refused_at_once(folder):
         hooklog.watch(network(), folder, diagnose={"dead_unit": 0.5})
     with pytest.raises(hooklog.ConfigError, match="a factor above 1"):
         hooklog.watch(network(), folder, diagnose={"exploding_gradient": 0.5})
+
+
+def test_the_docs_give_each_threshold_with_its_default():
+    page = (Path(__file__).parents[2] / "docs/findings.md").read_text(encoding="utf-8")
+    listed = {name: float(value) for name, value in re.findall(r"^\| `(\w+)` \| ([\d.]+) \|", page, re.MULTILINE)}
+    assert listed == dataclasses.asdict(hooklog.Config().thresholds)
