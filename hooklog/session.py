@@ -113,6 +113,12 @@ class Session:
             # A new optimizer has taken over as the clock. What was recorded meanwhile spans several steps.
             self._schedule.requested |= self._stepper.is_sampling
             self._stepper.discard()
+        elif self._steps.counter is None and not self._may_overwrite and self._stepper.passes_over(self.step + 1):
+            # Most steps end here, so it is kept short.
+            self.step, self._gradient_mark = self.step + 1, self._mark_gradient()
+            self._hand_over()
+            self._at_boundary()
+            return
         self.step += steps - 1
         try:
             self._timed("reading the step counter", self._read_counter)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from .tools import CHEAP, COSTLY, wait_for
+from .tools import EAGER, PEERS, TOOLS, wait_for
 from .workloads import Training
 
 WARM_UP = 4
@@ -63,11 +63,13 @@ def extra_times(times):
 
 
 def compare(workload, device, seconds, peers):
-    """The costly tools take their turns apart: they would leave the others few rounds, and a cold cache."""
-    costly = {} if workload.compiled else {name: tool for name, tool in COSTLY.items() if peers or "add_h" in name}
+    """The peers take their turns apart, or the others would have few rounds. Ordinary hooks cannot be compiled."""
+    groups = [({name: tool for name, tool in TOOLS.items() if not workload.compiled or name not in EAGER}, seconds, 20)]
+    if peers and not workload.compiled:
+        groups.append(({"unwatched": TOOLS["unwatched"], **PEERS}, seconds / 8, 4))
     rows, steps = {}, []
-    for tools, share, least in ((CHEAP, 1, 20), ({"unwatched": CHEAP["unwatched"], **costly}, 1 / 4, 4)):
-        times, sizes, peaks = take_turns(workload, tools, device, seconds * share, least)
+    for tools, group_seconds, least_rounds in groups:
+        times, sizes, peaks = take_turns(workload, tools, device, group_seconds, least_rounds)
         steps.append(statistics.median(times["unwatched"]))
         for name, extra in extra_times(times).items():
             rows.setdefault(name, (extra, steps[-1], len(times[name]), sizes[name], peaks[name]))
@@ -79,6 +81,6 @@ def compare(workload, device, seconds, peers):
     for name, (extra, step, rounds, size, peak) in rows.items():
         below = f"{by_hand / extra:.1f}×" if name.startswith("hooklog") and by_hand and extra > 0 else ""
         cells = f"{extra * 1e3:.2f} | {1 + extra / step:.3f} | {below} | {rounds} | {size / 1e3:.1f}"
-        print(f"| {name} | {cells} | {f'{peak / 2**20:.0f}' if peak else ''} | {({**CHEAP, **COSTLY})[name][1]} |")
+        print(f"| {name} | {cells} | {f'{peak / 2**20:.0f}' if peak else ''} | {({**TOOLS, **PEERS})[name][1]} |")
     share = rows["hooklog, every other step"][0] / (DEFAULT_EVERY * steps[0])
     print(f"\nAt every={DEFAULT_EVERY}, samples take {share:.2%} of training time.", flush=True)

@@ -11,7 +11,7 @@ import torch
 import hooklog
 
 from .compare import extra_times, take_turns
-from .tools import CHEAP
+from .tools import TOOLS
 from .workloads import Training, stack
 
 CPU = torch.device("cpu")
@@ -49,7 +49,7 @@ def growth(seconds):
     print("\n### Growth with size\n\n| workload | extra ms | peak MB of a sample | kB on disk for a layer and sample |")
     print("| --- " * 4 + "|")
     for pairs, batch in ((100, 32), (1000, 32), (100, 320), (100, 3200)):
-        workload, tools = stack(pairs, batch), {name: CHEAP[name] for name in ("unwatched", "hooklog")}
+        workload, tools = stack(pairs, batch), {name: TOOLS[name] for name in ("unwatched", "hooklog")}
         times, sizes, _ = take_turns(workload, tools, CPU, seconds, 20)
         extra, size = extra_times(times)["hooklog"], sizes["hooklog"] / (2 * pairs)
         print(

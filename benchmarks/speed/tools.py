@@ -103,7 +103,7 @@ def wait_for(device):
 
 
 # Name: the tool, and what it records.
-CHEAP = {
+TOOLS = {
     "unwatched": (unwatched, ""),
     "control": (unwatched, "nothing: a second unwatched copy shows the noise"),
     "limit": (read_once, "nothing: it sums each output, output gradient and parameter gradient once"),
@@ -111,9 +111,10 @@ CHEAP = {
     "hooklog, borrowed writer": (borrowing, "the same, through a SummaryWriter"),
     "hooklog, every other step": (partial(watched, every=2), "the same, with hooks put on and taken off"),
     "flight recorder": (partial(watched, every=10**9, flight_recorder=50), "norms of outputs and their gradients"),
-}
-COSTLY = {
     "hooks + add_histogram": (by_hand, "histogram, both gradient norms"),
+}
+EAGER = ("limit", "hooks + add_histogram")
+PEERS = {
     "wandb's hooks": (wandb_hooks, "histograms of parameter gradients, not written; no activations"),
     "torchinstruments": (torchinstruments, "histograms and statistics of all modules' outputs and their gradients"),
 }

@@ -17,13 +17,13 @@ from hooklog.core import internals
 class DeepSpeed:
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
-        self._engine: Any = lambda: None
+        self._engine: weakref.ref[Any] | None = None
         self._latest_step = -1
 
     @property
     def engine(self) -> Any:
         """None unless one has been seen running the model."""
-        return self._engine()
+        return self._engine and self._engine()
 
     def look_for_engine(self) -> None:
         engine_class = internals.loaded_class("deepspeed.runtime.engine", "DeepSpeedEngine")
@@ -41,7 +41,7 @@ class DeepSpeed:
 
     def repeats_a_step(self) -> bool:
         """Whether the update under way is one more group of a step that has been counted."""
-        if (engine := self.engine) is None:
+        if self._engine is None or (engine := self.engine) is None:
             return False
         earlier, self._latest_step = self._latest_step, engine.global_steps
         return bool(earlier == self._latest_step)

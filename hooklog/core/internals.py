@@ -111,11 +111,12 @@ without_dispatch_modes = _find(
     "torch.utils._python_dispatch:_disable_current_modes", _SELECTIVE, contextlib.nullcontext
 )
 _FakeTensor = _find("torch._subclasses.fake_tensor:FakeTensor", "fake tensors may cause warnings", ())
+_HAS_CUDA: bool = torch.backends.cuda.is_built()
 
 
 def is_capturing() -> bool:
     """While a CUDA graph is captured nothing runs, and polling an event would abort the capture."""
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    return _HAS_CUDA and bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def is_transformed() -> bool:

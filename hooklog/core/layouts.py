@@ -71,6 +71,11 @@ def _summed_entries(sparse: Tensor) -> Tensor:
     return torch.zeros_like(values).index_add_(0, first_of_its_key, values.index_select(0, order))
 
 
+def is_one_chunk(tensor: Tensor) -> bool:
+    """The common case, which needs neither `dense_parts` nor `chunks`."""
+    return tensor.dtype in NARROW_FLOATS and is_dense(tensor) and 0 < tensor.numel() <= _HOST_CHUNK
+
+
 def chunks(dense: Tensor) -> Iterator[Tensor]:
     """Views that cover the tensor once, so that no scratch copy grows with it."""
     size = dense.numel()
@@ -111,8 +116,9 @@ class Scratch(threading.local):
     def flat(self, chunk: Tensor) -> Tensor:
         """`real`, in one dimension and in any order. It is good until the next call."""
         chunk = _in_memory_order(chunk)
-        is_ready = chunk.dtype is torch.float32 and chunk.is_contiguous()
-        if is_ready or not chunk.is_cpu or chunk.is_quantized or chunk.is_complex():
+        if chunk.dtype is torch.float32 and chunk.is_contiguous() and not chunk.is_neg():
+            return chunk.view(-1)
+        if not chunk.is_cpu or chunk.is_quantized or chunk.is_complex():
             return real(chunk).reshape(-1)
         if self._room is None:
             with torch.inference_mode(False):

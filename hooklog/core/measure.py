@@ -45,6 +45,8 @@ class Measure:
     def values(self, tensor: Tensor) -> list[Values | Summary]:
         if self.is_small(tensor):
             return [Values(tensor.numel(), self.copy(tensor))]
+        if layouts.is_one_chunk(tensor) and self._most is not None and tensor.numel() > self._most:
+            return [self._reduce(self._scratch.flat(tensor), self._most, salt=0)]
         parts, zeros = layouts.dense_parts(tensor)
         if zeros < 0:
             raise ValueError("a sparse tensor with more entries than places cannot be counted without a sync")
@@ -64,9 +66,9 @@ class Measure:
 
     def _reduce(self, flat: Tensor, quota: int, salt: int) -> Values | Summary:
         places = self._draws.places(flat, quota, salt, self._transfer.stream_of(flat))
-        draw = flat.index_select(0, places)
         if flat.is_cpu:
-            return on_host.summarize(flat, draw.numpy())
+            return on_host.summarize(flat, places)
+        draw = flat.index_select(0, places)
         low, high = torch.aminmax(flat)
         variance, mean = torch.var_mean(flat, correction=0)
         # Zero times a value is zero unless it is NaN or inf. A chunk's count is exact in float32.
@@ -107,12 +109,9 @@ class Measure:
     def units(self, dense: Tensor, axis: int, floor: float | None) -> Units:
         """Which units along `axis` rise above 0, or fall below `floor` where there is one."""
         axis %= dense.dim()
+        if (values := on_host.borrow(dense)) is not None and (found := on_host.units(values, axis, floor)):
+            return found
         others = [other for other in range(dense.dim()) if other != axis]
-        if dense.is_cpu and axis > 0:
-            # In a healthy layer a sliver of the batch already shows every unit on.
-            head = self.copy(dense[: 1 + len(dense) // 16].amax(others))
-            if isinstance(head, np.ndarray) and head.min() > 0:
-                return Units(head)
         if floor == 0 and not dense.is_cpu:
             return Units(self._keep(torch.linalg.vector_norm(dense, ord=math.inf, dim=others)))
         low = None if floor is None else self._keep(dense.amin(others))
@@ -125,4 +124,6 @@ class Measure:
 
 
 def _chunks_of(tensor: Tensor) -> list[Tensor]:
+    if layouts.is_one_chunk(tensor):
+        return [tensor]
     return [chunk for part in layouts.dense_parts(tensor)[0] for chunk in layouts.chunks(part)]

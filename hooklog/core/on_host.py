@@ -12,9 +12,14 @@ import torch
 from torch import Tensor
 
 from hooklog.figures import summary
+from hooklog.figures.readings import Units
 from hooklog.figures.summary import Array, Summary
 
-_ROW = 2048
+# For each thread. A float32 sum of this many equal squares is off by up to 0.05%.
+_VALUES_IN_A_SUM = 2**19
+_SLIVER = 32
+_MOST_LOOKED_UP = 2**19
+_VALUES_IN_A_CACHE_LINE = 16
 # One type for all sizes, since ctypes never frees a type. numpy reads only as far as the shape goes.
 _Memory: Any = ctypes.c_char * 2**30
 
@@ -36,15 +41,17 @@ def small_norm(values: Array) -> float:
     return math.sqrt(wide.dot(wide))
 
 
-def summarize(flat: Tensor, draw: Array) -> Summary:
+def summarize(flat: Tensor, places: Tensor) -> Summary:
+    """`places` are those of the values to draw."""
     size = flat.numel()
     low, high = _bounds(flat)
+    draw = flat.index_select(0, places).numpy()
     if low == high and math.isfinite(low):
         return Summary(size, draw, low, high, low, 0.0)
     if low > -1e15 and high < 1e15 and high - low > 1e-14:
         mean = flat.sum().item() / size
         variance = _squares(flat) / size - mean * mean
-        if variance < 0.1 * mean * mean:
+        if variance < mean * mean / 3:
             # The mean has swallowed the spread's digits. Take it out first.
             values = _values_of(flat)
             shift = values.dtype.type(mean)
@@ -75,18 +82,33 @@ def _values_of(flat: Tensor) -> Array:
     return np.from_dlpack(flat)
 
 
+def units(values: Array, axis: int, floor: float | None) -> Units | None:
+    """In a healthy layer a sliver already shows nearly every unit on. None where too many are left to look up."""
+    by_unit = values.reshape(math.prod(values.shape[:axis]), values.shape[axis], -1)
+    run = by_unit.shape[2]
+    sliver = by_unit[: -(-_SLIVER // run), :, : 8 * _SLIVER]
+    high = sliver.max(axis=(0, 2))
+    if high.min() > 0:
+        return Units(high)
+    low = None if floor is None else sliver.min(axis=(0, 2))
+    off = np.flatnonzero(high <= 0 if low is None else (high <= 0) & (low >= floor))
+    if len(by_unit) * len(off) * max(run, _VALUES_IN_A_CACHE_LINE) > min(values.size // 2, _MOST_LOOKED_UP):
+        return None
+    if len(off):
+        rest = by_unit[:, off]
+        high[off] = rest.max(axis=(0, 2))
+        if low is not None:
+            low[off] = rest.min(axis=(0, 2))
+    return Units(high, low=low, floor=floor or 0.0)
+
+
 def _bounds(flat: Tensor) -> tuple[float, float]:
-    return flat.amin().item(), flat.amax().item()
+    low, high = torch.aminmax(flat)
+    return low.item(), high.item()
 
 
 def _squares(flat: Tensor) -> float:
-    """By rows: one long float32 sum, as in `dot`, loses the fourth digit."""
-    whole = flat.numel() // _ROW * _ROW
-    squares = 0.0
-    if whole:
-        rows = torch.linalg.vector_norm(flat[:whole].view(-1, _ROW), dim=1)
-        squares = torch.dot(rows, rows).item()
-    if whole < flat.numel():
-        rest = flat[whole:]
-        squares += torch.dot(rest, rest).item()
-    return squares
+    most = _VALUES_IN_A_SUM * torch.get_num_threads()
+    if flat.numel() <= most:
+        return flat.dot(flat).item()
+    return sum(piece.dot(piece).item() for piece in flat.split(most))

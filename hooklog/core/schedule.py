@@ -26,11 +26,14 @@ class Schedule:
         """The next step is the first one watched."""
         self._period = None
 
-    def take(self, step: int) -> bool:
+    def may_take(self, step: int) -> bool:
         # Entering a new period, not hitting a multiple: a user's own counter may move in strides.
-        period = (step + self._shift) // self._every
-        if period == self._period and not self.requested:
+        return self.requested or (step + self._shift) // self._every != self._period
+
+    def take(self, step: int) -> bool:
+        if not self.may_take(step):
             return False
+        period = (step + self._shift) // self._every
         first = self._period is None
         due = (first or period > self._period) and step >= self._config.start  # type: ignore[operator]
         self._period = period

@@ -94,6 +94,11 @@ class Stepper:
         if not self.is_idle or self._recorder.is_attached:
             self._listen()
 
+    def passes_over(self, step: int) -> bool:
+        """Whether `end` would do nothing now, and nor would `begin` for this step."""
+        is_at_rest = self.is_idle and not (self._tools.config.flight_recorder or self._recorder.is_attached)
+        return is_at_rest and not self._schedule.may_take(step)
+
     def _open_sample(self) -> None:
         by_hand = self._ends is Ends.USER
         self._sample = self._recorder.open(self._in_training_step, self._check_for_a_clock, updated_by_hand=by_hand)

@@ -6,6 +6,7 @@ Optimizers are seen through PyTorch's global step hooks. A step that a GradScale
 
 import functools
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -39,6 +40,17 @@ _open = _OpenUpdates()
 _listeners: list[UpdateListener] = []
 _handles: list[Any] = []
 _scaler_step: Any = None
+
+
+def _outside_graphs(function: Callable[..., None]) -> Callable[..., None]:
+    """`torch.compiler.disable`, without its several microseconds on each eager call."""
+    disabled = torch.compiler.disable(function)
+
+    @internals.never_compiled
+    def call(*arguments: Any) -> None:
+        (disabled if torch.compiler.is_dynamo_compiling() else function)(*arguments)
+
+    return call if internals.RECORDS_COMPILED else disabled
 
 
 def listen(listener: UpdateListener) -> None:
@@ -85,7 +97,7 @@ def _notify(method: str, update: Update) -> None:
         raise failure
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@_outside_graphs
 def _before_step(optimizer: Any, *_: Any) -> None:
     stack = _open.stack
     if stack and stack[-1].scaler is None and internals.optimizer_steps_on_stack() == 1:
@@ -96,7 +108,7 @@ def _before_step(optimizer: Any, *_: Any) -> None:
         _begin(Update(optimizer))
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@_outside_graphs
 def _after_step(*_: Any) -> None:
     if stack := _open.stack:
         stack[-1].stepped = True
@@ -136,13 +148,13 @@ def _watched(step: Any) -> Any:
     return watched_step
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@_outside_graphs
 def _scaler_begins(scaler: Any, optimizer: Any) -> None:
     _open.stack.clear()
     _begin(Update(optimizer, scaler))
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@_outside_graphs
 def _scaler_ends(completed: bool) -> None:
     if _open.stack:
         update = _open.stack.pop()

@@ -4,17 +4,20 @@ Edges are part uniform, which draws the shape, and part quantiles, which keep th
 the values crowd. A value that repeats gets a bucket of next to no width, so a ReLU's zeros stay a spike.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from hooklog.figures.summary import Array, Summary, batches
+from hooklog.figures.summary import Array, Summary
 
 # The bulk is what lies inside these shares of either end. A tail is folded when it is this many times as wide:
 # all steps of a chart share one axis, so one far outlier would make every step a needle.
 _TAIL_SHARE = 0.005
 _FAR = 6
+_GROUP_VALUES = 2**19
 
 
 class Histogram(NamedTuple):
@@ -25,10 +28,37 @@ class Histogram(NamedTuple):
     counts: list[float]
 
 
+class _Draws:
+    """Draws of any sizes, sorted and laid end to end, so that one numpy call serves all. A table has a row for each."""
+
+    def __init__(self, summaries: Sequence[Summary], draws: Sequence[Array]) -> None:
+        self._values = np.concatenate(draws)
+        self.sizes = np.array([[draw.size] for draw in draws])
+        ends = self.sizes.cumsum()
+        self._starts = ends[:, None] - self.sizes
+        self._rows = [self._values[start:end] for start, end in pairwise([0, *ends.tolist()])]
+        for row in self._rows:
+            row.sort()
+        # A draw seldom holds the true extremes. With them in, the span is true and no end bucket is empty.
+        self._values[self._starts[:, 0]] = [summary.low for summary in summaries]
+        self._values[ends - 1] = [summary.high for summary in summaries]
+
+    def at(self, places: Array, rows: Any = slice(None)) -> Array:
+        places = np.minimum(np.maximum(places, 0), self.sizes[rows] - 1)
+        return np.asarray(self._values.take(self._starts[rows] + places), np.float64)
+
+    def count_up_to(self, edges: Array) -> Array:
+        # Rounded down to the values' own type, or each search would convert its whole row.
+        narrow = edges.astype(self._values.dtype)
+        narrow = np.where(narrow > edges, np.nextafter(narrow, -np.inf), narrow)
+        return np.array([row.searchsorted(limits, "right") for row, limits in zip(self._rows, narrow)])
+
+
 def fit_all(summaries: Sequence[Summary], bins: int, fold: bool) -> list[Histogram | None]:
     """None where there is no finite value to show."""
     fitted: list[Histogram | None] = [None] * len(summaries)
-    spread, draws = [], []
+    groups: dict[tuple[Any, int], dict[int, Array]] = defaultdict(dict)
+    total = 0
     for position, summary in enumerate(summaries):
         if not summary.has_statistics:
             continue
@@ -36,51 +66,41 @@ def fit_all(summaries: Sequence[Summary], bins: int, fold: bool) -> list[Histogr
             fitted[position] = Histogram(summary.low, [summary.low], [float(summary.size - summary.nonfinite)])
             continue
         draw = summary.draw[np.isfinite(summary.draw)] if summary.nonfinite else summary.draw
-        spread.append(position)
-        draws.append(draw if draw.size > 1 else np.array([summary.low, summary.high]))
-    for batch in batches(draws):
-        rows = np.array([draws[index] for index in batch])
-        rows.sort(axis=1)
-        members = [summaries[spread[index]] for index in batch]
+        draw = draw if draw.size > 1 else np.array([summary.low, summary.high])
+        total += max(draw.size, 16 * bins)
+        groups[draw.dtype, total // _GROUP_VALUES][position] = draw
+    for group in groups.values():
+        members = [summaries[position] for position in group]
         with np.errstate(all="ignore"):
-            for index, histogram in zip(batch, _fit_sorted(rows, members, bins, fold)):
-                fitted[spread[index]] = histogram
+            for position, histogram in zip(group, _fit(_Draws(members, list(group.values())), members, bins, fold)):
+                fitted[position] = histogram
     return fitted
 
 
-def _fit_sorted(rows: Array, summaries: Sequence[Summary], bins: int, fold: bool) -> list[Histogram]:
-    size = rows.shape[1]
-    # A draw seldom holds the true extremes. With them in, the span is true and no end bucket is empty.
-    rows[:, 0] = [summary.low for summary in summaries]
-    rows[:, -1] = [summary.high for summary in summaries]
-    low, high = _span(rows, fold)
-    edges = np.clip(np.concatenate([_inner_edges(rows, low, high, bins), high], axis=1), low, high)
+def _fit(draws: _Draws, summaries: Sequence[Summary], bins: int, fold: bool) -> list[Histogram]:
+    low, high = _span(draws, fold)
+    edges = np.clip(np.concatenate([_inner_edges(draws, low, high, bins), high], axis=1), low, high)
     edges.sort(axis=1)
     edges = _without_repeats(edges, high)
-    below = np.array([row.searchsorted(limits, side="right") for row, limits in zip(rows, edges)])
-    below[edges == high] = size
-    _widen_gaps(edges, below, rows)
+    below = np.where(edges == high, draws.sizes, draws.count_up_to(edges))
+    _widen_gaps(edges, below, draws)
     _thin(edges, below, bins)
-    below = below * np.array([[(summary.size - summary.nonfinite) / size] for summary in summaries])
+    below = below * (np.array([[summary.size - summary.nonfinite] for summary in summaries]) / draws.sizes)
     distinct = np.ones(edges.shape, dtype=bool)
     distinct[:, 1:] = edges[:, 1:] != edges[:, :-1]
     below[:, 1:] = np.diff(below, axis=1)
-    limits, counts, ends = (
-        edges[distinct].tolist(),
-        below[distinct].tolist(),
-        distinct.sum(axis=1).cumsum().tolist(),
-    )
+    limits, counts, ends = edges[distinct].tolist(), below[distinct].tolist(), distinct.sum(axis=1).cumsum().tolist()
     return [
         Histogram(first, limits[start:end], counts[start:end])
         for first, start, end in zip(low[:, 0].tolist(), [0, *ends], ends)
     ]
 
 
-def _span(rows: Array, fold: bool) -> tuple[Array, Array]:
+def _span(draws: _Draws, fold: bool) -> tuple[Array, Array]:
     """The outer edges, as columns."""
-    size = rows.shape[1]
-    tail = max(1, int(size * _TAIL_SHARE)) if fold and size >= 64 else 0
-    low, bulk_low, bulk_high, high = rows[:, [0, tail, size - 1 - tail, size - 1]].astype(np.float64).T[:, :, None]
+    last = draws.sizes - 1
+    tail = np.maximum(1, (draws.sizes * _TAIL_SHARE).astype(int)) * (fold & (draws.sizes >= 64))
+    low, bulk_low, bulk_high, high = draws.at(np.hstack([0 * last, tail, last - tail, last])).T[:, :, None]
     width = bulk_high - bulk_low
     return (
         np.where((width > 0) & (bulk_low - low > _FAR * width), bulk_low - width / 2, low),
@@ -88,19 +108,12 @@ def _span(rows: Array, fold: bool) -> tuple[Array, Array]:
     )
 
 
-def _inner_edges(rows: Array, low: Array, high: Array, bins: int) -> Array:
-    size = rows.shape[1]
+def _inner_edges(draws: _Draws, low: Array, high: Array, bins: int) -> Array:
     quantiles = max(1, bins * 11 // 16 - 1)
-    at = np.minimum(np.arange(1, quantiles + 1) * size // (quantiles + 1), size - 1)
-    at = np.maximum(at - 1, 0)
-    reach = max(1, size // 200)
-    value, following = (
-        rows[:, at].astype(np.float64),
-        rows[:, np.minimum(at + 1, size - 1)].astype(np.float64),
-    )
-    repeats = (value == rows[:, np.minimum(at + reach, size - 1)]) | (
-        (value == rows[:, np.maximum(at - reach, 0)]) & (at > 0)
-    )
+    at = np.maximum(np.arange(1, quantiles + 1) * draws.sizes // (quantiles + 1) - 1, 0)
+    reach = np.maximum(1, draws.sizes // 200)
+    value, following = draws.at(at), draws.at(at + 1)
+    repeats = (value == draws.at(at + reach)) | ((value == draws.at(at - reach)) & (at > 0))
     # Between two values an edge means the same to a reader whose buckets are closed on the other side.
     right = np.where(repeats, value, value / 2 + following / 2)
     left = np.where(repeats, np.nextafter(value - (high * 1e-12 - low * 1e-12), -np.inf), right)
@@ -115,15 +128,17 @@ def _without_repeats(edges: Array, high: Array) -> Array:
     return edges[:, : (edges < high).sum(axis=1).max() + 1]
 
 
-def _widen_gaps(edges: Array, below: Array, rows: Array) -> None:
+def _widen_gaps(edges: Array, below: Array, draws: _Draws) -> None:
     """Move the edges of an empty bucket out to the values beside it, so that a full neighbour is not smeared."""
     counts = np.diff(below, axis=1, prepend=0)
-    is_gap = (counts == 0) & (below < rows.shape[1])
-    is_full = counts > max(4, rows.shape[1] // 100)
+    is_gap = (counts == 0) & (below < draws.sizes)
+    is_full = counts > np.maximum(4, draws.sizes // 100)
     row, at = np.nonzero(is_full[:, :-1] & is_gap[:, 1:])
-    edges[row, at] = np.minimum(edges[row, at], np.nextafter(rows[row, below[row, at] - 1].astype(np.float64), np.inf))
+    before = draws.at(below[row, at, None] - 1, row)[:, 0]
+    edges[row, at] = np.minimum(edges[row, at], np.nextafter(before, np.inf))
     row, at = np.nonzero(is_gap[:, :-1] & is_full[:, 1:])
-    edges[row, at] = np.maximum(edges[row, at], np.nextafter(rows[row, below[row, at]].astype(np.float64), -np.inf))
+    after = draws.at(below[row, at, None], row)[:, 0]
+    edges[row, at] = np.maximum(edges[row, at], np.nextafter(after, -np.inf))
 
 
 def _thin(edges: Array, below: Array, bins: int) -> None:
