@@ -33,8 +33,8 @@ class Measure:
 
     def copy(self, dense: Tensor) -> Data:
         """Its values and shape, safe from later changes in place."""
-        if (array := on_host.borrow(dense)) is not None:
-            return array.copy()
+        if (raw := on_host.copy(dense)) is not None:
+            return raw
         values = dense if dense.dtype is torch.float32 else layouts.real(dense)
         values = values.clone(memory_format=torch.contiguous_format)
         return values.numpy() if values.is_cpu else self._transfer.later(values)
@@ -77,15 +77,18 @@ class Measure:
         return Values(flat.numel(), later(draw), later(low, high, mean, variance, nonfinite))
 
     def norm(self, tensor: Tensor) -> list[Norm]:
-        if layouts.is_dense(tensor) and 0 < tensor.numel() <= SMALL and (values := on_host.borrow(tensor)) is not None:
+        if not tensor.is_cpu:
+            return self.norms([tensor])[0]
+        return [self.copy(tensor)] if self.is_small(tensor) else self._norm_on_host(tensor)
+
+    def _norm_on_host(self, tensor: Tensor) -> list[Norm]:
+        if self.is_small(tensor) and (values := on_host.borrow(tensor)) is not None:
             return [on_host.small_norm(values)]
-        if tensor.is_cpu:
-            return [on_host.norm(self._scratch.flat(chunk)) for chunk in _chunks_of(tensor)]
-        return self.norms([tensor])[0]
+        return [on_host.norm(self._scratch.flat(chunk)) for chunk in _chunks_of(tensor)]
 
     def norms(self, tensors: Sequence[Tensor]) -> list[list[Norm]]:
         """For each tensor, readings that pool to its L2 norm. One batched call serves each device and dtype."""
-        readings = [self.norm(tensor) if tensor.is_cpu else [] for tensor in tensors]
+        readings = [self._norm_on_host(tensor) if tensor.is_cpu else [] for tensor in tensors]
         batches: dict[tuple[torch.device, torch.dtype], list[tuple[list[Norm], Tensor]]] = defaultdict(list)
         for own, tensor in zip(readings, tensors):
             for chunk in () if tensor.is_cpu else _chunks_of(tensor):

@@ -8,7 +8,7 @@ from hooklog.config import Config
 from hooklog.core import layouts
 from hooklog.core.calls import Kind
 from hooklog.core.measure import Measure
-from hooklog.figures.readings import Channel, Later, Ledger, Placement, Units, Values
+from hooklog.figures.readings import Channel, Later, Ledger, Placement, Units, Values, host
 from hooklog.figures.records import Layer, Role
 
 # GELU and SiLU never reach zero. A unit that stays between this and zero passes nothing of use.
@@ -80,7 +80,7 @@ class FullMeter:
             surely_on = False
         else:
             units = self._measure.units(tensor, axis, floor)
-            surely_on = not isinstance(units.high, Later) and units.high.min() > 0
+            surely_on = not isinstance(units.high, Later) and host(units.high).min() > 0
         ledger.add(Channel.OUTPUT_UNITS, name, [units], place)
         if layer.role is Role.AFFINE and not surely_on:
             self._may_be_dead[name] = (tensor.dim(), axis)
@@ -106,9 +106,7 @@ class FullMeter:
         has_units = (rank == tensor.dim() or (axis == -1 and tensor.dim() == 2)) and layouts.is_dense(tensor)
         whole = measure.copy(tensor) if (has_units or self._histograms) and measure.is_small(tensor) else None
         if self._norms:
-            # On a device the copy saves a launch.
-            norm = [whole] if isinstance(whole, Later) else measure.norm(tensor)
-            ledger.add(Channel.OUTPUT_GRAD_NORM, name, norm, place)
+            ledger.add(Channel.OUTPUT_GRAD_NORM, name, measure.norm(tensor) if whole is None else [whole], place)
         if self._histograms:
             readings = measure.values(tensor) if whole is None else [Values(tensor.numel(), whole)]
             ledger.add(Channel.OUTPUT_GRAD, name, readings, place)

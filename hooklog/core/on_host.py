@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hooklog.figures import summary
-from hooklog.figures.readings import Units
+from hooklog.figures.readings import Raw, Units
 from hooklog.figures.summary import Array, Summary
 
 # For each thread. A float32 sum of this many equal squares is off by up to 0.05%.
@@ -20,24 +20,32 @@ _VALUES_IN_A_SUM = 2**19
 _SLIVER = 32
 _MOST_LOOKED_UP = 2**19
 _VALUES_IN_A_CACHE_LINE = 16
-# One type for all sizes, since ctypes never frees a type. numpy reads only as far as the shape goes.
-_Memory: Any = ctypes.c_char * 2**30
+# One type for all sizes, since ctypes never frees a type. It is never read past the tensor's end.
+_Memory: Any = ctypes.c_char * 2**62
 
 
-def borrow(tensor: Tensor) -> Array | None:
-    """A dense tensor's own memory, to be read at once and never kept. None unless it is plain float32.
+def _memory_of(dense: Tensor) -> Any:
+    """None unless it is plain float32. `.numpy()` would forbid resizing the storage, which FSDP does."""
+    is_plain = dense.dtype is torch.float32 and dense.is_cpu and type(dense) is Tensor and not dense.is_neg()
+    return (
+        _Memory.from_address(address) if is_plain and dense.is_contiguous() and (address := dense.data_ptr()) else None
+    )
 
-    `.numpy()` would forbid resizing the storage, which FSDP does, and a small op costs more in PyTorch than in numpy.
-    """
-    is_plain = tensor.dtype is torch.float32 and tensor.is_cpu and type(tensor) is Tensor and not tensor.is_neg()
-    if is_plain and tensor.is_contiguous() and (address := tensor.data_ptr()):
-        return np.ndarray(tensor.shape, np.float32, _Memory.from_address(address))
-    return None
+
+def copy(dense: Tensor) -> Raw | None:
+    memory = _memory_of(dense)
+    return None if memory is None else Raw(memory[: dense.nbytes], dense.shape)
+
+
+def borrow(dense: Tensor) -> Array | None:
+    """The tensor's own memory, to be read at once and never kept."""
+    memory = _memory_of(dense)
+    return None if memory is None else np.ndarray(dense.shape, np.float32, memory)
 
 
 def small_norm(values: Array) -> float:
     """Squares of float32 values neither overflow nor vanish in float64."""
-    wide = values.astype(np.float64).ravel()
+    wide = values.ravel().astype(np.float64)
     return math.sqrt(wide.dot(wide))
 
 

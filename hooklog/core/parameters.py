@@ -15,7 +15,6 @@ from hooklog.core import internals, layouts, topology
 from hooklog.core.backward import Backward
 from hooklog.core.tools import Tools
 from hooklog.figures.readings import Channel, Ledger
-from hooklog.figures.records import Parameter
 from hooklog.problems import listed
 
 _IN_PIECES = {
@@ -117,22 +116,13 @@ class ParameterLog:
             name for name in self.settled - self._reached if getattr(slots[name].get(), "requires_grad", False)
         )
 
-    def describe(self) -> dict[str, Parameter]:
-        found = ((name, slot.layer, slot.get()) for name, slot in self._slots.items())
-        return {
-            name: Parameter(layer, tuple(parameter.shape))
-            for name, layer, parameter in found
-            if parameter is not None and layouts.has_values(parameter)
-        }
-
     def _settle(self, parameters: dict[str, Tensor], reading: Ledger | None, into: Ledger) -> None:
         self.settled.update(parameters)
         if reading is None:
             return
         for channel, named in reading.entries.items():
-            for name in parameters:
-                if name in named:
-                    into.add(channel, name, named[name], reading.placements.get((channel, name)))
+            into.add_all(channel, {name: named[name] for name in parameters if name in named})
+        into.placements.update({key: place for key, place in reading.placements.items() if key[1] in parameters})
         read = reading.entries.get(Channel.PARAMETER_GRAD_NORM, {})
         elsewhere = [
             name
@@ -183,8 +173,8 @@ class ParameterLog:
                 self._tools.problems.warn("partial", topology.PARTIAL.format(name=name))
         measure = self._tools.measure
         if norms is not None:
-            for (name, (_, place)), norm in zip(pieces.items(), measure.norms([piece for piece, _ in pieces.values()])):
-                ledger.add(norms, name, norm, place)
+            ledger.add_all(norms, dict(zip(pieces, measure.norms([piece for piece, _ in pieces.values()]))))
+            ledger.placements.update({(norms, name): place for name, (_, place) in pieces.items() if place})
         if values is not None:
             for name, (piece, place) in pieces.items():
                 ledger.add(values, name, measure.values(piece), place)

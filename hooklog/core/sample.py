@@ -12,7 +12,7 @@ from hooklog.core.parameters import ParameterLog
 from hooklog.core.passes import Passes
 from hooklog.core.tools import Tools
 from hooklog.core.updates import Update
-from hooklog.figures.readings import Data, Later, Ledger
+from hooklog.figures.readings import Data, Later, Ledger, host
 from hooklog.figures.records import Facts, Segment, Snapshot
 
 
@@ -79,7 +79,9 @@ class Sample:
         if update.scaler is not None and (settles_parameters or self._gradients.entries):
             flags = [self._tools.measure.copy(flag) for flag in internals.found_inf(update.scaler, update.optimizer)]
             self._found_inf += flags
-            self.overflowed |= not update.stepped or any(not isinstance(flag, Later) and flag.any() for flag in flags)
+            self.overflowed |= not update.stepped or any(
+                not isinstance(flag, Later) and host(flag).any() for flag in flags
+            )
         self._close_segment(update.scaler)
 
     def _close_segment(self, scaler: Any) -> None:
@@ -99,7 +101,7 @@ class Sample:
         facts = Facts(step, now, now - self._began, label, self.layers.kept.outputs)
         if self.parameters is not None:
             facts.orphans = self.parameters.finish(leftovers, self._gradients)
-            facts.parameters = self.parameters.describe()
+            facts.parameters = self._tools.selection.described_parameters()
             facts.unreached = self.parameters.unreached() if self.backward_count else frozenset()
             facts.gradients_whole = self.parameters.whole
             facts.peers, facts.tensor_parallel = self._tools.topology.describe(self._tools.selection.modules())

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from hooklog.config import Config
-from hooklog.core import internals, roles
+from hooklog.core import internals, layouts, roles
 from hooklog.core.filters import Matcher
 from hooklog.errors import ConfigError
-from hooklog.figures.records import Layer
+from hooklog.figures.records import Layer, Parameter
 from hooklog.problems import listed
 
 MAX_LAYERS = 20_000
@@ -74,6 +74,7 @@ class Selection:
         self.all_parameters: list[Slot] = []
         self.scripted: list[str] = []
         self.version = 0
+        self._described: dict[str, Parameter] = {}
         self._seen: list[tuple[weakref.ref[nn.Module], tuple[int, ...]]] = []
         self._check_filters(model)
         self._select(model)
@@ -83,6 +84,17 @@ class Selection:
     @property
     def layers(self) -> list[str]:
         return [member.layer.name for member in self.members if member.recorded]
+
+    def described_parameters(self) -> dict[str, Parameter]:
+        """Those that have values, with their shapes as first seen."""
+        if len(self._described) < len(self.parameters):
+            found = ((name, slot.layer, slot.get()) for name, slot in self.parameters.items())
+            self._described = {
+                name: Parameter(layer, tuple(parameter.shape))
+                for name, layer, parameter in found
+                if parameter is not None and layouts.has_values(parameter)
+            }
+        return self._described
 
     def modules(self) -> Iterator[nn.Module]:
         return (module for reference, _ in self._seen if (module := reference()) is not None)
@@ -156,6 +168,7 @@ class Selection:
             )
         self.members, self.parameters = list(members.values()), dict(chosen.values())
         self.all_parameters, self.scripted, self._seen = list(every.values()), scripted, seen
+        self._described = {}
         self.version += 1
 
 

@@ -44,11 +44,11 @@ _scaler_step: Any = None
 
 def _outside_graphs(function: Callable[..., None]) -> Callable[..., None]:
     """`torch.compiler.disable`, without its several microseconds on each eager call."""
-    disabled = torch.compiler.disable(function)
+    disabled, is_traced = torch.compiler.disable(function), torch.compiler.is_dynamo_compiling
 
     @internals.never_compiled
     def call(*arguments: Any) -> None:
-        (disabled if torch.compiler.is_dynamo_compiling() else function)(*arguments)
+        (disabled if is_traced() else function)(*arguments)
 
     return call if internals.RECORDS_COMPILED else disabled
 

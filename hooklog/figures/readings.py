@@ -69,10 +69,22 @@ class Later:
         return 0 if self.array is None else self.array.nbytes
 
 
-Data = Array | Later
+class Raw:
+    """Float32 values as bytes. Making an array of them can wait: inside a hook, numpy's code is out of cache."""
+
+    __slots__ = ("content", "nbytes", "shape")
+
+    def __init__(self, content: bytes, shape: tuple[int, ...]) -> None:
+        self.content, self.nbytes, self.shape = content, len(content), shape
+
+
+Data = Array | Raw | Later
+_FLOAT32 = np.dtype(np.float32)
 
 
 def host(data: Data) -> Array:
+    if isinstance(data, Raw):
+        return np.ndarray(data.shape, _FLOAT32, data.content)
     if not isinstance(data, Later):
         return data
     if data.array is None:
@@ -138,13 +150,17 @@ class Ledger:
         if placement is not None:
             self.placements[channel, name] = placement
 
+    def add_all(self, channel: Channel, named: dict[str, list[Any]]) -> None:
+        """The ledger may keep `named` itself."""
+        if named and channel not in self.entries:
+            self.entries[channel] = named
+            return
+        for name, readings in named.items():
+            self.add(channel, name, readings)
+
     def absorb(self, other: "Ledger") -> None:
         for channel, named in other.entries.items():
-            if channel not in self.entries:
-                self.entries[channel] = named
-                continue
-            for name, readings in named.items():
-                self.add(channel, name, readings)
+            self.add_all(channel, named)
         self.placements.update(other.placements)
         self.repeats += other.repeats
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 # Batches stay in cache, and numpy lets go of the GIL between them.
-_BATCH_VALUES = 2**17
+_BATCH_VALUES = 2**16
 
 
 @dataclass(slots=True)

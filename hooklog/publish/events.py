@@ -1,24 +1,20 @@
 """Turn a report into TensorBoard events, under the tags that `hooklog.tags` spells."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import repeat, starmap
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-from tensorboard.compat.proto import event_pb2, types_pb2
+from tensorboard.compat.proto import event_pb2
 
 from hooklog import tags
 from hooklog.config import Config
 from hooklog.figures.readings import Channel, pool_norms
 from hooklog.figures.records import Report
 from hooklog.figures.summary import Summary
+from hooklog.publish import wire
 from hooklog.publish.histograms import Histogram, fit_all
 
 # TensorBoard reads a record whole, and a torn one is lost whole.
 _VALUES_PER_EVENT = 2000
-# The range in which float32 keeps three digits or more.
-_LEAST, _MOST = 1e-41, float(np.finfo(np.float32).max)
 
 _HISTOGRAMS = {
     Channel.OUTPUT: tags.ACTIVATIONS,
@@ -34,50 +30,34 @@ _NORMS = {
 }
 
 
-def _blank_values(events: list[Any], step: int, wall_time: float) -> Iterator[Any]:
-    """Without end. Each is added to the last of `events` as it is taken."""
-    while True:
-        events.append(event_pb2.Event(step=step, wall_time=wall_time))
-        yield from starmap(events[-1].summary.value.add, repeat((), _VALUES_PER_EVENT))
-
-
 class Events:
     """The values of one step, in as few events as will do."""
 
     def __init__(self, step: int, wall_time: float, prefix: str = "", label: str = "") -> None:
-        self._prefix, self._label = prefix, label
-        self.events: list[Any] = []
-        self._blanks = _blank_values(self.events, step, wall_time)
+        self._step, self._wall_time, self._prefix, self._label = step, wall_time, prefix, label
+        self._entries: list[bytes] = []
 
     def scalars(self, metric: str, values: Mapping[str, float]) -> None:
         stem = tags.tag(metric, "", self._prefix, self._label)
-        for (name, value), entry in zip(values.items(), self._blanks):
-            entry.tag = stem + name
-            if _LEAST <= abs(value) <= _MOST or not value or not math.isfinite(value):
-                entry.simple_value = value
-            else:
-                # An ordinary scalar is float32, which would turn this into 0 or inf.
-                entry.tensor.dtype = types_pb2.DT_DOUBLE
-                entry.tensor.double_val.append(value)
-                entry.metadata.plugin_data.plugin_name = "scalars"
+        self._entries += [wire.scalar(stem + name, value) for name, value in values.items()]
 
     def histograms(self, metric: str, fitted: Iterable[tuple[str, Summary, Histogram | None]]) -> None:
         stem = tags.tag(metric, "", self._prefix, self._label)
         for name, summary, histogram in fitted:
             if histogram is not None:
                 count, rms = summary.size - summary.nonfinite, summary.rms
-                value = next(self._blanks)
-                value.tag, entry = stem + name, value.histo
-                entry.min, entry.max, entry.num = histogram.low, histogram.limits[-1], count
-                entry.sum, entry.sum_squares = summary.mean * count, rms * rms * count
-                entry.bucket_limit.extend(histogram.limits)
-                entry.bucket.extend(histogram.counts)
+                sums = summary.mean * count, rms * rms * count
+                self._entries.append(wire.histogram(stem + name, histogram, count, *sums))
 
     def text(self, tag: str, text: str) -> None:
-        entry = next(self._blanks)
-        entry.tag, entry.metadata.plugin_data.plugin_name, entry.tensor.dtype = tag, "text", types_pb2.DT_STRING
-        entry.tensor.tensor_shape.dim.add(size=1)
-        entry.tensor.string_val.append(text.encode(errors="replace"))
+        self._entries.append(wire.text(tag, text))
+
+    def messages(self) -> list[Any]:
+        events = []
+        for start in range(0, len(self._entries), _VALUES_PER_EVENT):
+            events.append(event_pb2.Event(step=self._step, wall_time=self._wall_time))
+            events[-1].summary.MergeFromString(b"".join(self._entries[start : start + _VALUES_PER_EVENT]))
+        return events
 
 
 def add_report(events: Events, report: Report, dead_units: Mapping[str, float], config: Config) -> None:

@@ -24,8 +24,9 @@ class Histogram(NamedTuple):
     """Bucket `i` holds the values above `limits[i - 1]`, up to and including `limits[i]`."""
 
     low: float
-    limits: list[float]
-    counts: list[float]
+    limits: Array
+    counts: Array
+    """Both hold little-endian doubles."""
 
 
 class _Draws:
@@ -63,7 +64,8 @@ def fit_all(summaries: Sequence[Summary], bins: int, fold: bool) -> list[Histogr
         if not summary.has_statistics:
             continue
         if summary.low == summary.high:
-            fitted[position] = Histogram(summary.low, [summary.low], [float(summary.size - summary.nonfinite)])
+            limits, counts = np.array([[summary.low], [summary.size - summary.nonfinite]], "<f8")
+            fitted[position] = Histogram(summary.low, limits, counts)
             continue
         draw = summary.draw[np.isfinite(summary.draw)] if summary.nonfinite else summary.draw
         draw = draw if draw.size > 1 else np.array([summary.low, summary.high])
@@ -89,7 +91,8 @@ def _fit(draws: _Draws, summaries: Sequence[Summary], bins: int, fold: bool) -> 
     distinct = np.ones(edges.shape, dtype=bool)
     distinct[:, 1:] = edges[:, 1:] != edges[:, :-1]
     below[:, 1:] = np.diff(below, axis=1)
-    limits, counts, ends = edges[distinct].tolist(), below[distinct].tolist(), distinct.sum(axis=1).cumsum().tolist()
+    limits, counts = np.array([edges[distinct], below[distinct]], "<f8")
+    ends = distinct.sum(axis=1).cumsum().tolist()
     return [
         Histogram(first, limits[start:end], counts[start:end])
         for first, start, end in zip(low[:, 0].tolist(), [0, *ends], ends)
@@ -150,10 +153,12 @@ def _thin(edges: Array, below: Array, bins: int) -> None:
         weights = below[:, 1:] + tie_break
         weights[:, 1:] -= below[:, :-2]
         weights[edges[:, :-1] == edges[:, -1:]] = np.inf
-        heaviest = np.take_along_axis(np.sort(weights), np.maximum(excess - 1, 0)[:, None], axis=1)
-        goes = (weights <= heaviest) & (excess > 0)[:, None]
+        goes = weights <= np.maximum(2 * weights.min(axis=1, keepdims=True), 2 * below[:, -1:] / bins)
         goes[:, 1:] &= weights[:, 1:] < weights[:, :-1]
         goes[:, :-1] &= weights[:, :-1] < weights[:, 1:]
+        weights[~goes] = np.inf
+        heaviest = np.take_along_axis(np.sort(weights), np.maximum(excess - 1, 0)[:, None], axis=1)
+        goes &= (weights <= heaviest) & (excess > 0)[:, None]
         for table in (edges, below):
             np.copyto(table[:, :-1], table[:, -1:], where=goes)
             table.sort(axis=1)

@@ -61,7 +61,7 @@ class Publisher:
         if not facts.label:
             self._diagnose(report, dead_units)
             self._add_counts(events, facts.step)
-        if not self._write(facts.step, events.events):
+        if not self._write(facts.step, events.messages()):
             self.dropped += 1
 
     def _pooled(self, report: Report) -> Report | None:
@@ -121,7 +121,7 @@ class Publisher:
                     events = Events(row.step, row.wall_time, self._config.tag_prefix)
                     events.scalars(tags.FLIGHT_ACTIVATION_NORM, row.activations)
                     events.scalars(tags.FLIGHT_GRAD_OUTPUT_NORM, row.gradients)
-                    written += events.events
+                    written += events.messages()
             self._write(incident.finding.step, written)
 
     def _add_counts(self, events: Events, step: int) -> None:
@@ -144,7 +144,7 @@ class Publisher:
             step = max(step, self._counted[0])
             events = Events(step, time.time(), self._config.tag_prefix)
             self._add_counts(events, step)
-            self._write(step, events.events)
+            self._write(step, events.messages())
 
     def _write(self, step: int, events: list[Any]) -> bool:
         assert self._sink is not None
@@ -155,7 +155,7 @@ class Publisher:
             texts = Events(step, time.time())
             for tag, text in self._catalog.unwritten().items():
                 texts.text(tag, text)
-            self._sink.write(texts.events + events)
+            self._sink.write(texts.messages() + events)
         except Exception as error:
             self._problems.fail(
                 f"writing to {self._sink.folder.location}",
