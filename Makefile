@@ -4,6 +4,7 @@ VENV ?= .venv
 TORCH ?= 2.13.0
 TORCH_VERSIONS ?= 2.9.1 2.14.1
 BIN := $(VENV)/bin
+PYTEST := pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test lint browser bench test-torch-versions
 
@@ -11,7 +12,7 @@ demo: $(VENV)/.has-demo
 	$(BIN)/hooklog demo
 
 test: lint browser
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/$(PYTEST)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -30,7 +31,7 @@ test-torch-versions: browser
 	@set -e; for version in $(TORCH_VERSIONS); do \
 		scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
 		$(MAKE) VENV=$$scratch TORCH=$$version $$scratch/.has-dev; \
-		$$scratch/bin/pytest -n 2 --dist loadfile; \
+		$$scratch/bin/$(PYTEST); \
 		rm -rf "$$scratch"; \
 	done
 

@@ -3,6 +3,11 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 
+def pytest_collection_modifyitems(items):
+    """The browser's tests are slow. Started last, they would leave the other worker idle."""
+    items.sort(key=lambda item: item.path.parent.name != "view")
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Each test has its own working folder and seed, and leaves no watcher behind for the next."""

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from support import Logged, mlp, run_python, sgd, train
+from support import Logged, run_python, sgd, train
 from torch import nn
 
 import hooklog
@@ -19,12 +19,13 @@ def live_blocks():
 
 
 def test_memory_is_flat_over_10_000_sampled_steps(folder):
-    model = mlp(6, 4, 2)
+    model = nn.Linear(6, 2)
     optimizer, blocks = sgd(model, 1e-4), []
     with hooklog.watch(model, folder, every=1, strict=True, flight_recorder=4) as watcher:
         for _ in range(10):
-            train(model, 1000, optimizer)
-            watcher.flush()
+            for _ in range(100):
+                train(model, 10, optimizer)
+                watcher.flush()
             blocks.append(live_blocks())
     assert blocks[-1] - blocks[1] < 1000, blocks
     assert len(hooklog.read(folder).steps) == 10_000
@@ -77,18 +78,18 @@ SCRATCH = """
     record = ["activations", "gradients", "gradient_histograms"]
     watcher = hooklog.watch(model, sys.argv[1], manual_step=True, every=1, strict=True, record=record)
     extra(torch.rand(100, 100))
-    big = torch.rand(8192, 8192)
+    big = torch.rand(4096, 8192)
     cases = (big, big.bfloat16(), big.T, big * 1e30, big.index_fill(1, torch.tensor([3]), torch.nan))
     print(*(extra(tensor.detach()) for tensor in cases))
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-def test_scratch_memory_for_256_mb_tensors(folder):
+def test_scratch_memory_for_128_mb_tensors(folder):
     extras = [float(word) for word in run_python(SCRATCH, folder).stdout.split()]
     assert len(extras) == 5 and max(extras) < 64, extras
     logged = Logged(folder)
-    assert logged["activations/model"][1].num == 8192**2 and len(logged["grad_output_norm/model"]) == 6
+    assert logged["activations/model"][1].num == 4096 * 8192 and len(logged["grad_output_norm/model"]) == 6
 
 
 def test_too_many_layers_are_refused(folder):

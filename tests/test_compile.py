@@ -127,7 +127,9 @@ def test_every_record_row_in_a_sequential(tmp_path):
     check(tmp_path, mlp(), whole, record=EVERYTHING)
 
 
-def test_inductor(tmp_path):
+def test_inductor(tmp_path, monkeypatch):
+    # Finding out which vector instructions compile takes longer than the test.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
     check(tmp_path, Net(1), whole, backend="inductor")
 
 

@@ -113,14 +113,15 @@ def test_four_ranks_give_the_figures_of_one_process(four, joined, name):
     check_pooled(four, name, joined)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "model_parallel"])
-def test_lightning_strategies(folder, strategy):
+@pytest.mark.parametrize("strategies", [["ddp", "model_parallel"], ["ddp_spawn"]], ids=" and ".join)
+def test_lightning_strategies(strategies):
     model = build()
     with hooklog.watch(model, "joined", include=["*", torch.nn.Sequential], **OPTIONS):
         fit(model)
-    run_python(TESTS / "scripts" / "lightning_ranks.py", folder, strategy, **LOOPBACK)
-    assert_same_figures(Logged(folder), Logged("joined"), same_draws=False)
-    assert "activations/model" in Logged(folder)
+    run_python(TESTS / "scripts" / "lightning_ranks.py", *strategies, **LOOPBACK)
+    for logged in map(Logged, strategies):
+        assert_same_figures(logged, Logged("joined"), same_draws=False)
+        assert "activations/model" in logged
     assert not Path("runs").exists()
 
 

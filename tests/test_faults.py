@@ -11,7 +11,7 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
-from support import Logged, assert_same_figures, has_hooks, mlp, run_python, sgd, train, warns_once
+from support import TESTS, Logged, assert_same_figures, has_hooks, mlp, run_python, sgd, train, warns_once
 from torch.utils.tensorboard import SummaryWriter
 
 import hooklog
@@ -235,47 +235,21 @@ def test_hooks_fired_from_several_threads(tmp_path):
     assert_same_figures(Logged(tmp_path / "threads"), Logged(tmp_path / "serial"), same_draws=False)
 
 
-ENDINGS = """
-    import multiprocessing, os, signal, sys, time
-    import hooklog, torch
-    from support import Logged, mlp, train
-
-    def main(folder, ending):
-        model = mlp()
-        hooklog.watch(model, folder, every=1)
-        train(model, 5)
-        if ending == "exception":
-            raise ZeroDivisionError
-        if ending == "interrupt":
-            model[2].register_forward_hook(lambda *_: os.kill(os.getpid(), signal.SIGINT) or time.sleep(60))
-            train(model, 1)
-        if ending == "kill":
-            while len(Logged(folder).steps()) < 5:
-                time.sleep(0.02)
-            os.kill(os.getpid(), signal.SIGKILL)
-        if ending == "fork":
-            child = multiprocessing.get_context("fork").Process(target=train, args=(model, 30))
-            child.start()
-            child.join()
-            sys.exit(child.exitcode)
-
-    if sys.argv[2] == "in a child":
-        child = multiprocessing.get_context("fork").Process(target=main, args=(sys.argv[1], "exception"))
-        child.start()
-        child.join()
-    else:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        main(*sys.argv[1:])
-"""
+EXIT_CODES = {"return": 0, "exception": 1, "interrupt": -signal.SIGINT, "kill": -9, "fork": 0, "multiprocessing": 0}
 
 
-@pytest.mark.parametrize(
-    ("ending", "code"),
-    [("return", 0), ("exception", 1), ("interrupt", -signal.SIGINT), ("kill", -9), ("fork", 0), ("in a child", 0)],
-)
-def test_every_finished_sample_is_on_disk_however_the_process_ends(folder, ending, code):
-    result = run_python(ENDINGS, folder, ending, check=False)
-    assert result.returncode == code and "HookLog" not in result.stderr, result.stderr
+@pytest.fixture(scope="module")
+def ended(tmp_path_factory):
+    root = tmp_path_factory.mktemp("endings")
+    result = run_python(TESTS / "scripts" / "endings.py", root, *EXIT_CODES)
+    assert "HookLog" not in result.stderr, result.stderr
+    return root, dict(zip(EXIT_CODES, map(int, result.stdout.split())))
+
+
+@pytest.mark.parametrize("ending", EXIT_CODES)
+def test_every_finished_sample_is_on_disk_however_the_process_ends(ended, ending):
+    folder, codes = ended[0] / ending, ended[1]
+    assert codes[ending] == EXIT_CODES[ending]
     assert list(Logged(folder)["overview/grad_norm"]) == [0, 1, 2, 3, 4] and len(os.listdir(folder)) == 1
 
 

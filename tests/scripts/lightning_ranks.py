@@ -1,4 +1,4 @@
-"""Fit on two processes under one of Lightning's strategies. Run with a folder and the strategy's name."""
+"""Fit on two processes under Lightning's strategies. Run with their names; each writes to a folder of its name."""
 
 import sys
 import warnings
@@ -43,13 +43,12 @@ class Module(pl.LightningModule):
         return sgd(self, 0.01)
 
 
-if __name__ == "__main__":
-    folder, strategy = sys.argv[1:]
+def fit(strategy):
     pl.Trainer(
         accelerator="cpu",
         devices=2,
         strategy=ModelParallelStrategy(2, 1) if strategy == "model_parallel" else strategy,
-        logger=pl.loggers.TensorBoardLogger(folder, name="", version=""),
+        logger=pl.loggers.TensorBoardLogger(strategy, name="", version=""),
         callbacks=[HookLogCallback(include=["*", pl.LightningModule], **OPTIONS)],
         max_epochs=1,
         use_distributed_sampler=False,
@@ -58,3 +57,8 @@ if __name__ == "__main__":
         enable_progress_bar=False,
         enable_model_summary=False,
     ).fit(Module())
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        fit(name)
