@@ -7,19 +7,21 @@ import torch
 
 from . import probes
 from .compare import compare
+from .profile import profile
 from .workloads import ANYWHERE, ON_A_GPU
 
 device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 workloads = {**ANYWHERE, **ON_A_GPU}
-default_parts = [*ANYWHERE, *(ON_A_GPU if device.type == "cuda" else ()), "unsampled", "growth", "budget"]
+default_parts = [*ANYWHERE, *(ON_A_GPU if device.type == "cuda" else ()), "unsampled", "growth", "budget", "profile"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", default=default_parts, help=f"default: {' '.join(default_parts)}")
-parser.add_argument("--seconds", type=float, default=60, help="for each workload (default: 60)")
+parser.add_argument("--seconds", type=float, default=90, help="for each workload (default: 90)")
 parser.add_argument("--no-peers", action="store_true", help="leave out torchinstruments and wandb")
 arguments = parser.parse_args()
 others = {
     "unsampled": probes.unsampled,
+    "profile": profile,
     "growth": lambda: probes.growth(arguments.seconds / 6),
     "budget": lambda: probes.budget(arguments.seconds),
 }

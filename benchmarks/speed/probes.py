@@ -1,14 +1,14 @@
 """Costs that need a method of their own: unsampled steps, growth with size, `budget` and the GIL."""
 
-import gc
 import statistics
 import tempfile
 import time
-import tracemalloc
+from unittest import mock
 
 import torch
 
 import hooklog
+from hooklog.publish.publisher import Publisher
 
 from .compare import extra_times, take_turns
 from .tools import TOOLS
@@ -46,31 +46,26 @@ def unsampled():
 
 
 def growth(seconds):
-    print("\n### Growth with size\n\n| workload | extra ms | peak MB of a sample | kB on disk for a layer and sample |")
+    print("\n### Growth with size\n\n| workload | extra ms | MB in a sample | kB on disk for a layer |")
     print("| --- " * 4 + "|")
     for pairs, batch in ((100, 32), (1000, 32), (100, 320), (100, 3200)):
         workload, tools = stack(pairs, batch), {name: TOOLS[name] for name in ("unwatched", "hooklog")}
         times, sizes, _ = take_turns(workload, tools, CPU, seconds, 20)
         extra, size = extra_times(times)["hooklog"], sizes["hooklog"] / (2 * pairs)
-        print(
-            f"| {workload.title} | {extra * 1e3:.1f} | {peak_of_a_sample(workload):.1f} | {size / 1e3:.2f} |",
-            flush=True,
-        )
+        held = bytes_in_a_sample(workload)
+        print(f"| {workload.title} | {extra * 1e3:.0f} | {held / 1e6:.1f} | {size / 1e3:.2f} |", flush=True)
 
 
-def peak_of_a_sample(workload):
-    """Python's and numpy's allocations, in MB. What a sample keeps on a CPU is among them."""
+def bytes_in_a_sample(workload):
+    """What a step hands to the background thread."""
     training = Training(workload, CPU)
-    with tempfile.TemporaryDirectory() as folder, hooklog.watch(training.model, folder, every=1) as watcher:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(Publisher, "publish") as publish,
+        hooklog.watch(training.model, folder),
+    ):
         training.step()
-        watcher.flush()
-        gc.collect()
-        tracemalloc.start()
-        training.step()
-        watcher.flush()
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-    return peak / 2**20
+    return publish.call_args.args[0].size_in_bytes()
 
 
 def budget(seconds, share=0.02):

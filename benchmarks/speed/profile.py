@@ -1,0 +1,65 @@
+"""Where a sampled step's extra time goes, by timers around hooklog's own parts. The timers add a little."""
+
+import statistics
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack
+from unittest import mock
+
+from hooklog.core.meters import FullMeter
+from hooklog.core.parameters import ParameterLog
+from hooklog.core.shield import Shield
+from hooklog.publish import events, publisher
+from hooklog.session import Session
+
+from .probes import CPU
+from .tools import watched
+from .workloads import ANYWHERE, Training
+
+# Each part, and the part that its time is taken out of.
+PARTS = {
+    "measuring outputs and their gradients": (FullMeter, "measure", "the rest of the hooks"),
+    "parameters' norms": (ParameterLog, "backward_ended", "the rest of the hooks"),
+    "the rest of the hooks": (Shield, "run", None),
+    "ending the step": (Session, "update_ended", None),
+    "background: reducing": (publisher, "reduce", "background: encoding and writing"),
+    "background: histograms": (events, "fit_all", "background: encoding and writing"),
+    "background: findings": (publisher.Publisher, "_diagnose", "background: encoding and writing"),
+    "background: encoding and writing": (publisher.Publisher, "publish", None),
+}
+
+
+def timer(function, spent, part, enclosing):
+    def timed(*arguments):
+        started = time.perf_counter()
+        result = function(*arguments)
+        elapsed = time.perf_counter() - started
+        spent[part] += elapsed
+        spent[enclosing] -= elapsed
+        return result
+
+    return timed
+
+
+def medians(workload, steps=30):
+    training, spent, rows = Training(workload, CPU), Counter(), []
+    with ExitStack() as stack:
+        for part, (owner, name, enclosing) in PARTS.items():
+            stack.enter_context(mock.patch.object(owner, name, timer(getattr(owner, name), spent, part, enclosing)))
+        flush = stack.enter_context(
+            watched(training.model, stack.enter_context(tempfile.TemporaryDirectory()), every=1)
+        )
+        for _ in range(steps):
+            spent.clear()
+            training.step()
+            flush()
+            rows.append(spent.copy())
+    return {part: statistics.median(row[part] for row in rows) for part in PARTS}
+
+
+def profile():
+    columns = {name: medians(workload) for name, workload in ANYWHERE.items()}
+    print(f"\n### Profile of a sampled step on the CPU\n\n| ms | {' | '.join(columns)} |\n" + "| --- " * 5 + "|")
+    for part in PARTS:
+        print(f"| {part} | {' | '.join(f'{column[part] * 1e3:.1f}' for column in columns.values())} |")
