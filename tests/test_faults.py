@@ -279,3 +279,13 @@ def test_private_torch_calls_live_in_one_module():
     package = Path(hooklog.__file__).parent
     users = {path.name for path in package.rglob("*.py") if "torch._" in path.read_text()}
     assert users == {"internals.py"}
+
+
+def test_a_borrowed_writer_is_left_as_it_was(folder):
+    model, writer = mlp(), SummaryWriter(folder)
+    records = writer.file_writer.event_writer._async_writer._writer
+    before = dict(vars(records))
+    with hooklog.watch(model, writer) as watcher:
+        train(model, 1)
+        watcher.flush()
+        assert vars(records) == before and Logged(folder).steps() == [0]

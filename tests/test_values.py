@@ -222,3 +222,40 @@ def test_a_norm_over_many_millions_of_values(folder):
         (model(torch.full((1, 8192), 0.3)) * 0.7).sum().backward()
         sgd(model).step()
     assert Logged(folder)["grad_norm/weight"][0] == approx(0.21 * (8192 * 4096) ** 0.5, rel=2e-4)
+
+
+@pytest.mark.parametrize("bins", [2, 7, 64])
+@pytest.mark.parametrize("spikes", [30, 64, 150])
+def test_more_spikes_than_buckets(folder, spikes, bins):
+    values = torch.randn(spikes).repeat(32)
+    logged = tapped(folder, values, bins=bins)
+    check_statistics(logged, "model", values)
+    histogram = logged["activations/model"][0]
+    assert len(histogram.bucket) <= bins
+    assert np.cumsum(histogram.bucket).tolist() == [(values.double() <= edge).sum() for edge in histogram.bucket_limit]
+    assert max(histogram.bucket) / histogram.num <= max(4 / bins, 1 / spikes)
+
+
+@pytest.mark.parametrize("dead", [0, 1, 150])
+@pytest.mark.parametrize("shape", [(64, 200), (3000, 200), (4, 200, 30, 30)])
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.GELU])
+def test_a_unit_that_fires_once_is_not_dead(folder, activation, shape, dead):
+    inputs = torch.rand(shape) + 1
+    inputs[:, : dead + 2] = -10
+    inputs[-1, dead : dead + 1].view(-1)[-1] = 1
+    inputs[-1, dead + 1 : dead + 2].view(-1)[-1] = -0.7  # only GELU passes this on
+    model = activation()
+    with hooklog.watch(model, folder, manual_step=True, diagnose=False, strict=True):
+        model(inputs)
+    assert Logged(folder)["dead_units/model"][0] == approx((dead + (activation is nn.ReLU)) / 200)
+
+
+def test_measuring_is_not_cast_by_autocast(folder):
+    values = torch.randn(300_000) + 0.3
+    with torch.autocast("cpu", torch.bfloat16):
+        check_statistics(tapped(folder, values), "model", values, rel=1e-5)
+
+
+def test_any_name_makes_a_tag(folder):
+    name = "слой \N{SNOWMAN}" * 30
+    check_statistics(tapped(folder, torch.arange(9.0), prefix=name + "."), name + ".model", torch.arange(9.0))

@@ -17,6 +17,7 @@ from hooklog.figures.summary import Array, Summary
 
 # For each thread. A float32 sum of this many equal squares is off by up to 0.05%.
 _VALUES_IN_A_SUM = 2**19
+# About how many of each unit's values are looked at first.
 _SLIVER = 32
 _MOST_LOOKED_UP = 2**19
 _VALUES_IN_A_CACHE_LINE = 16
@@ -27,9 +28,8 @@ _Memory: Any = ctypes.c_char * 2**62
 def _memory_of(dense: Tensor) -> Any:
     """None unless it is plain float32. `.numpy()` would forbid resizing the storage, which FSDP does."""
     is_plain = dense.dtype is torch.float32 and dense.is_cpu and type(dense) is Tensor and not dense.is_neg()
-    return (
-        _Memory.from_address(address) if is_plain and dense.is_contiguous() and (address := dense.data_ptr()) else None
-    )
+    address = dense.data_ptr() if is_plain and dense.is_contiguous() else 0
+    return _Memory.from_address(address) if address else None
 
 
 def copy(dense: Tensor) -> Raw | None:
