@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from hooklog.core import internals
 from hooklog.core.deepspeed import DeepSpeed
 from hooklog.core.selection import Selection
+from hooklog.core.updates import parameter_ids
 
 # An optimizer takes over as the clock after this many steps with no tick. One that shares parameters with the
 # clock has replaced it; one that does not may be a critic that steps several times for each of the generator's.
@@ -49,7 +50,7 @@ class Clock:
             self._selection.refresh()
             model = {id(slot.get()) for slot in self._selection.all_parameters}
             is_given = self._deepspeed.steps_with(optimizer) or any(given() is optimizer for given in self._given)
-            known = Known(self._outline(optimizer), is_given or not model.isdisjoint(_parameter_ids(optimizer)))
+            known = Known(self._outline(optimizer), is_given or not model.isdisjoint(parameter_ids(optimizer)))
             self._known[optimizer] = known
         if known.trails is None and self.ticks:
             known.trails = True
@@ -82,7 +83,7 @@ class Clock:
 
     def _takes_over(self, optimizer: Any, since_tick: int) -> bool:
         if since_tick == _TAKEOVER_IF_SHARED and self._clock is not None:
-            return not _parameter_ids(optimizer).isdisjoint(_parameter_ids(self._clock()))
+            return not parameter_ids(optimizer).isdisjoint(parameter_ids(self._clock()))
         return since_tick >= _TAKEOVER and not self._given
 
     def search(self) -> None:
@@ -113,10 +114,6 @@ def innermost(optimizer: Any) -> Any:
         (inner for inner in internals.wrapped_optimizers(optimizer) if "param_groups" in vars(inner)),
         optimizer,
     )
-
-
-def _parameter_ids(optimizer: Any) -> set[int]:
-    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:

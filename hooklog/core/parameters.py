@@ -14,6 +14,7 @@ from torch import Tensor
 from hooklog.core import internals, layouts, topology
 from hooklog.core.backward import Backward
 from hooklog.core.tools import Tools
+from hooklog.core.updates import parameter_ids
 from hooklog.figures.readings import Channel, Ledger
 from hooklog.problems import listed
 
@@ -58,12 +59,7 @@ class ParameterLog:
         return found
 
     def owned_by(self, optimizers: Iterable[Any]) -> list[str]:
-        owned = {
-            id(parameter)
-            for optimizer in optimizers
-            for group in optimizer.param_groups
-            for parameter in group["params"]
-        }
+        owned = parameter_ids(*optimizers)
         return [name for name, slot in self._slots.items() if id(slot.get()) in owned]
 
     def backward_ended(self, backward: Backward) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from hooklog.core import internals
+from hooklog.core import internals, layouts
 from hooklog.core.deepspeed import DeepSpeed
 from hooklog.figures.readings import Placement
 
@@ -43,7 +43,7 @@ def local(tensor: Tensor) -> tuple[Tensor, Placement | None]:
     """The detached values that this rank holds, and their place in the whole."""
     if type(tensor) is Tensor and not tensor.requires_grad:
         return tensor, None
-    if type(tensor) is Tensor or type(tensor) is nn.Parameter:
+    if type(tensor) in layouts.ORDINARY_TYPES:
         return tensor.detach(), None
     placement = None
     if is_dtensor(tensor):

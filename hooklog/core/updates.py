@@ -123,11 +123,16 @@ def _begin(update: Update) -> None:
     _open.stack.append(update)
 
 
+def parameter_ids(*optimizers: Any) -> set[int]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return {id(parameter) for group in groups for parameter in group["params"]}
+
+
 def _is_part_of(inner: Any, outer: Any) -> bool:
     """A subclass that calls `super().step()`, or a wrapper such as ZeroRedundancyOptimizer, makes one update."""
     if inner is outer:
         return True
-    owned = {id(parameter) for group in outer.param_groups for parameter in group["params"]}
+    owned = parameter_ids(outer)
     return all(id(parameter) in owned for group in inner.param_groups for parameter in group["params"][:1])
 
 
