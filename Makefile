@@ -40,6 +40,6 @@ $(VENV)/.has-torch:
 	$(BIN)/pip install --quiet torch==$(TORCH)
 	touch $@
 
-$(VENV)/.has-%: $(VENV)/.has-torch setup.cfg
+$(VENV)/.has-%: $(VENV)/.has-torch setup.cfg setup.py hooklog/core/_kernels.c
 	$(BIN)/pip install --quiet torch==$(TORCH) --editable ".[$*]"
 	touch $@

@@ -23,6 +23,13 @@ def isolated(tmp_path, monkeypatch):
     lifetime.close_all()
 
 
+@pytest.fixture(params=["C kernels", "no kernels"])
+def either_build(request, monkeypatch):
+    """hooklog as it installs with a C compiler, and without one."""
+    if request.param == "no kernels":
+        monkeypatch.setattr("hooklog.core.kernels.ARE_BUILT", False)
+
+
 @pytest.fixture
 def folder(tmp_path):
     return str(tmp_path / "run")

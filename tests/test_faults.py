@@ -179,6 +179,7 @@ def test_a_sample_reaches_the_disk_with_no_flush(folder):
         assert Logged(folder).steps() == [0]
 
 
+@pytest.mark.usefixtures("either_build")
 def test_out_of_memory_inside_a_hook(folder, monkeypatch):
     def run(**options):
         torch.manual_seed(0)
@@ -187,7 +188,7 @@ def test_out_of_memory_inside_a_hook(folder, monkeypatch):
         with hooklog.watch(model, folder, every=1, diagnose=False, **options):
             train(model, 1, optimizer)
             with monkeypatch.context() as patch:
-                patch.setattr(torch.Tensor, "index_select", refuse)
+                patch.setattr("hooklog.core.draws.Draws.places", refuse)  # only large tensors are drawn from
                 train(model, 2, optimizer)
             train(model, 1, optimizer)
         return model.state_dict()

@@ -3,10 +3,12 @@
 import configparser
 import email
 import importlib
+import os
 import pkgutil
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 
 import pytest
@@ -15,21 +17,30 @@ from support import ROOT, run_python
 import hooklog
 
 OPTIONAL = ["lightning", "pytorch_lightning", "transformers", "accelerate", "matplotlib", "pandas", "sklearn", "tqdm"]
+COMPILED = sysconfig.get_config_var("EXT_SUFFIX")
+
+
+def build_wheel(source, **environment):
+    """From a copy, since setuptools leaves files beside the source and would pack stale ones."""
+    for name in ("hooklog", "tests"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__", f"*{COMPILED}"))
+    for name in ("setup.cfg", "setup.py", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    command = [sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check"]
+    built = subprocess.run(command, cwd=source, capture_output=True, text=True, env={**os.environ, **environment})
+    assert built.returncode == 0, built.stdout + built.stderr
+    (path,) = source.glob("dist/*.whl")
+    return zipfile.Path(path)
 
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """Built from a copy, since setuptools leaves files beside the source and would pack stale ones."""
-    source = tmp_path_factory.mktemp("source")
-    for name in ("hooklog", "tests"):
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
-    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--skip-dependency-check"]
-    built = subprocess.run(command, cwd=source, capture_output=True, text=True)
-    assert built.returncode == 0, built.stdout + built.stderr
-    (path,) = source.glob("dist/*.whl")
-    return zipfile.Path(path)
+    return build_wheel(tmp_path_factory.mktemp("source"))
+
+
+@pytest.fixture
+def wheel_with_no_compiler(tmp_path_factory):
+    return build_wheel(tmp_path_factory.mktemp("source"), CC="no-such-compiler")
 
 
 def about(wheel, name):
@@ -38,9 +49,11 @@ def about(wheel, name):
 
 def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
     packed = {name for name in wheel.root.namelist() if ".dist-info" not in name and not name.endswith("/")}
-    files = (path for path in (ROOT / "hooklog").rglob("*.*") if "__pycache__" not in path.parts)
+    files = (
+        path for path in (ROOT / "hooklog").rglob("*.*") if "__pycache__" not in path.parts and path.suffix != ".c"
+    )
     assert packed == {path.relative_to(ROOT).as_posix() for path in files}
-    assert {"hooklog/py.typed", "hooklog/view/dashboard/static/index.js"} <= packed
+    assert {f"hooklog/core/_kernels{COMPILED}", "hooklog/py.typed", "hooklog/view/dashboard/static/index.js"} <= packed
     assert any(name.endswith("/LICENSE") for name in wheel.root.namelist())
 
 
@@ -60,14 +73,17 @@ def test_the_wheel_requires_nothing_that_belongs_to_an_extra(wheel):
     assert required == {"torch", "tensorboard", "numpy", "PyYAML", "google-crc32c"}
 
 
-def test_the_quick_start_runs_from_the_wheel_with_no_extra(wheel, tmp_path):
-    wheel.root.extractall(tmp_path / "site")
+@pytest.mark.parametrize("build", ["wheel", "wheel_with_no_compiler"])
+def test_the_quick_start_runs_from_the_wheel_with_no_extra(build, request, tmp_path):
+    request.getfixturevalue(build).root.extractall(tmp_path / "site")
     code = f"""
         import sys
         sys.modules.update(dict.fromkeys({OPTIONAL}))
         sys.path.insert(0, {str(tmp_path / "site")!r})
-        import torch, hooklog, hooklog.cli
-        assert hooklog.__file__.startswith(sys.path[0])
+        # An editable install would supply whatever the wheel lacks.
+        sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in repr(finder)]
+        import torch, hooklog, hooklog.cli, hooklog.core.kernels
+        assert hooklog.__file__.startswith(sys.path[0]) and hooklog.core.kernels.ARE_BUILT == {build == "wheel"}
         model = torch.nn.Linear(4, 2)
         optimizer = torch.optim.SGD(model.parameters())
         hooklog.watch(model)

@@ -13,6 +13,7 @@ from torch import nn
 
 import hooklog
 
+pytestmark = pytest.mark.usefixtures("either_build")
 approx = pytest.approx
 seeded = settings(
     max_examples=120, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)

@@ -64,11 +64,11 @@ class Backwards:
 
     def _reach(self, identity: int, gradient: Tensor | None) -> None:
         if internals.backward_id() != self._latest_task or not self._current.accumulates:
-            self._shield.run("following a backward", self._classify)
+            self._shield.run("following a backward", self._classify, None)
         if gradient is not None and self._current.accumulates:
             self._current.reached.add(identity)
 
-    def _classify(self) -> None:
+    def _classify(self, _: None) -> None:
         if internals.SEES_BACKWARD and not internals.is_transformed():
             backward = self.join()
             backward.accumulates = backward.accumulates or internals.leaf_will_accumulate()

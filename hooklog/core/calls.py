@@ -1,5 +1,6 @@
 """What the hooks tell a sample: a `Call` from eager code, an `Event` from inside a compiled graph."""
 
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
@@ -27,7 +28,8 @@ REDIRECTED = object()
 """The caller of a call that runs another method than `forward`, whose result is no output of the layer."""
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     caller: object
     """The same object on the way in and on the way out."""
     layer: Layer

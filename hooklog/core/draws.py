@@ -18,14 +18,14 @@ class Draws:
         self._cache: dict[Hashable, Tensor] = {}
         self._bytes = 0
 
-    def places(self, flat: Tensor, count: int, salt: int, stream: Hashable) -> Tensor:
-        """`salt` keeps the chunks of one tensor from all being drawn at the same places."""
-        size, kind = flat.numel(), (count, salt, flat.device, stream)
+    def places(self, size: int, device: torch.device, count: int, salt: int = 0, stream: Hashable = None) -> Tensor:
+        """In rising order. `salt` keeps the chunks of one tensor from all being drawn at the same places."""
+        kind = (count, salt, device, stream)
         places = self._cache.get((size, kind))
         if places is None:
             shuffle = self._cache.get(kind)
             if shuffle is None:
-                strata = torch.arange(count, device=flat.device)
+                strata = torch.arange(count, device=device)
                 noise = _hash(strata + (salt * count + 1))
                 shuffle = self._keep(kind, torch.stack([strata, noise.argsort(), noise]))
             strata, ranks, noise = shuffle

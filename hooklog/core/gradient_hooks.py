@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ def hook_gradient(tensor: Tensor, receive: Receiver, inputs: Callable[[], Sequen
         return tensor.register_hook(_LeafHook(receive))
     base = internals.base_of(tensor)
     if base is None or base.grad_fn is None or tensor.is_nested:
-        node.register_prehook(_NodeHook(receive, tensor.output_nr))
+        node.register_prehook(partial(_from_node, receive, tensor.output_nr))
         return None
 
     # Changing a view in place reroutes the graph around the view's node. The base's node then has the same
@@ -33,7 +34,7 @@ def hook_gradient(tensor: Tensor, receive: Receiver, inputs: Callable[[], Sequen
     witness = _version_witness(tensor)
     if witness is None:
         source = base if stands_in else tensor
-        source.grad_fn.register_prehook(_NodeHook(receive, source.output_nr))  # type: ignore[union-attr]
+        source.grad_fn.register_prehook(partial(_from_node, receive, source.output_nr))  # type: ignore[union-attr]
         return None
     shape = tensor.shape if stands_in and base.is_contiguous() and tensor.is_contiguous() else None
     view = _View(receive, witness, (tensor.output_nr, base.output_nr), stands_in, shape)
@@ -64,16 +65,10 @@ class _LeafHook:
             self._receive(gradient)
 
 
-class _NodeHook:
-    __slots__ = ("_index", "_receive")
-
-    def __init__(self, receive: Receiver, index: int) -> None:
-        self._receive, self._index = receive, index
-
-    @internals.never_compiled
-    def __call__(self, gradients: tuple[Tensor | None, ...]) -> None:
-        if (gradient := gradients[self._index]) is not None:
-            self._receive(gradient)
+@internals.never_compiled
+def _from_node(receive: Receiver, index: int, gradients: tuple[Tensor | None, ...]) -> None:
+    if (gradient := gradients[index]) is not None:
+        receive(gradient)
 
 
 class _View:

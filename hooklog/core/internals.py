@@ -5,11 +5,13 @@ is lost, which every watcher turns into a warning.
 """
 
 import contextlib
+import ctypes
 import importlib
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from operator import attrgetter
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
@@ -78,13 +80,9 @@ def in_reentrant_checkpoint() -> bool:
     return not _forward_ad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def base_of(tensor: Tensor) -> Tensor | None:
-    return tensor._base
-
-
-def version_of(tensor: Tensor) -> int:
-    """Goes up with every in-place change."""
-    return tensor._version
+base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+"""Goes up with every in-place change."""
 
 
 def hook_leaf(leaf: Tensor, key: int, hook: Callable[[Tensor], None]) -> None:
@@ -121,7 +119,7 @@ def is_capturing() -> bool:
 
 def is_transformed() -> bool:
     """Under `vmap` or `torch.func`, or in a capture, a tensor is no step's value."""
-    return _transform() is not None or is_capturing()
+    return _transform() is not None or (_HAS_CUDA and is_capturing())
 
 
 def is_tracing() -> bool:
@@ -142,6 +140,14 @@ def norms(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
     if _foreach_norm is None:
         return [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]
     return _foreach_norm(tensors, 2, dtype=dtype)  # type: ignore[no-any-return]
+
+
+def address_of_parallel_for() -> int:
+    """0 where it is not found, as before torch 2.10. The C kernels then keep to one thread."""
+    try:
+        return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value or 0
+    except (AttributeError, OSError):
+        return 0
 
 
 def raw_entries(sparse: Tensor) -> tuple[Tensor, Tensor]:
@@ -189,9 +195,11 @@ def parameters_of(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return _as_dict(module._parameters)
 
 
-def parameter_of(module: nn.Module, attribute: str) -> nn.Parameter | None:
-    table = module._parameters
-    return table[attribute] if attribute in table else None  # noqa: SIM401
+def contents_of(module: nn.Module) -> list[object]:
+    return [*module._modules.values(), *module._parameters.values()]
+
+
+parameter_table: Callable[[nn.Module], Any] = attrgetter("_parameters")
 
 
 def _as_dict(table: Any) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from hooklog.figures.records import Layer, Output
 
 _FOLD_AFTER = 256
 _MAX_NAMES = 2 * MAX_LAYERS
+_OUTPUT = Kind.OUTPUT
 
 _CHANGED_VIEW = (
     "{name} gives or takes a view that is then changed in place, and autograd keeps no gradient for such a view. "
@@ -38,17 +38,23 @@ Inputs = Callable[[], Sequence[Tensor]]
 class _Site:
     """One tensor whose gradient is awaited. With no `kind` it only shows that a backward reached its pass."""
 
-    __slots__ = ("backwards", "kind", "leaf", "name", "origin", "recomputed_in")
+    __slots__ = ("backwards", "kind", "leaf", "log", "name", "origin", "recomputed_in")
 
-    def __init__(self, kind: Kind | None, name: str, origin: Pass, recomputed_in: int = -1) -> None:
-        self.kind, self.name, self.origin, self.recomputed_in = kind, name, origin, recomputed_in
+    def __init__(self, log: "LayerLog", kind: Kind | None, name: str, origin: Pass, recomputed_in: int = -1) -> None:
+        self.log = log
+        self.kind, self.name = kind, name
+        self.origin, self.recomputed_in = origin, recomputed_in
         self.backwards = 0
         self.leaf: tuple[Any, ...] | None = None
+
+    def receive(self, gradient: Tensor | None) -> None:
+        self.log.shielded("measuring a gradient", self.log.receive, (self, gradient, None))
 
 
 class LayerLog:
     def __init__(self, tools: Tools, meter: Meter, backwards: Backwards, passes: Passes) -> None:
         self._tools, self._meter, self._backwards, self.passes = tools, meter, backwards, passes
+        self.shielded = tools.shield.run
         self.kept = passes.kept
         self.spoiled: set[tuple[Channel, str]] = set()
         self._open = True
@@ -99,12 +105,12 @@ class LayerLog:
                 outputs = ()
         if call.recorded:
             for suffix, tensor in outputs:
-                self._see(Kind.OUTPUT, call.layer.name + suffix, call.layer, tensor, call.inputs, task)
+                self._see(_OUTPUT, call.layer.name + suffix, call.layer, tensor, call.inputs, task)
         if task == -1 and not calls:
             ended, stack.current = stack.current, None
             if ended is not None and ended is not self.kept:
                 for tensor in call.outputs():
-                    self._await_gradient(_Site(None, "", ended), tensor, call.inputs)
+                    self._await_gradient(_Site(self, None, "", ended), tensor, call.inputs)
 
     def _begin_pass(self, call: Call) -> None:
         begun = self.passes.begin(verdict(torch.is_grad_enabled(), call.training))
@@ -126,8 +132,8 @@ class LayerLog:
         else:
             self._deferred[kind, name] += stack.will_recompute
             return
-        if kind is Kind.INPUT or self._meter.wants_gradients:
-            self._await_gradient(_Site(kind, name, origin, task), tensor, inputs)
+        if self._meter.wants_gradients or kind is Kind.INPUT:
+            self._await_gradient(_Site(self, kind, name, origin, task), tensor, inputs)
 
     def _see_recomputed(self, kind: Kind, name: str, layer: Layer, tensor: Tensor, place: Placement | None) -> None:
         self._backwards.join()
@@ -138,15 +144,14 @@ class LayerLog:
     def _await_gradient(self, site: _Site, tensor: Tensor, inputs: Inputs) -> None:
         if not (tensor.requires_grad and internals.SEES_BACKWARD):
             return
-        receive = partial(self._tools.shield.run, "measuring a gradient", self._receive, site)
-        if tensor.grad_fn is not None:
-            hook_gradient(tensor, receive, inputs)
+        handle = hook_gradient(tensor, site.receive, inputs)
+        if handle is None:
             return
         # A leaf, such as a parameter that a layer returns, has one gradient however many calls show it.
         site.leaf = (site.recomputed_in, id(tensor), site.kind, site.name)
         if (earlier := self._leaf_hooks.pop(site.leaf, None)) is not None:
             earlier.remove()
-        self._leaf_hooks[site.leaf] = hook_gradient(tensor, receive, inputs)
+        self._leaf_hooks[site.leaf] = handle
 
     # Calls inside a compiled graph.
 
@@ -171,7 +176,7 @@ class LayerLog:
         if event.verdict is Verdict.TENTATIVE:
             origin = self.passes.reached_in_graph((kind, name), self._backwards.join().claimed)
         wanted = self._meter.wants_gradients if kind is Kind.OUTPUT else self._meter.wants_inputs
-        self._receive(_Site(kind if wanted else None, name, origin), event.tensor, event.placement)
+        self.receive((_Site(self, kind if wanted else None, name, origin), event.tensor, event.placement))
 
     # Measuring.
 
@@ -180,7 +185,7 @@ class LayerLog:
     ) -> None:
         if not layouts.has_values(tensor) or not (tensor.numel() or place):
             return
-        if kind is Kind.OUTPUT and name not in origin.outputs:
+        if kind is _OUTPUT and name not in origin.outputs:
             if len(origin.outputs) >= _MAX_NAMES:
                 message = f"one step has over {_MAX_NAMES:,} outputs and taps. The rest are left out."
                 self._tools.problems.warn("names", message)
@@ -190,10 +195,11 @@ class LayerLog:
             origin.calls[kind, name] += 1
         self._measure(kind, origin.ledger, name, tensor, place, layer)
 
-    def _receive(self, site: _Site, gradient: Tensor | None, place: Placement | None = None) -> None:
+    def receive(self, arrival: tuple[_Site, Tensor | None, Placement | None]) -> None:
+        site, gradient, place = arrival
         # A reentrant checkpoint differentiates its recomputation in a nested backward. Any other uses the first
         # forward's graph, which has its hooks already.
-        if not self._open or site.recomputed_in == internals.backward_id() != -1 or internals.is_transformed():
+        if not self._open or -1 != site.recomputed_in == internals.backward_id() or internals.is_transformed():
             return
         backward = self._backwards.join()
         backward.sites.append(site)
@@ -209,9 +215,11 @@ class LayerLog:
         self, kind: Kind, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None, layer: Layer | None = None
     ) -> None:
         try:
-            values, own_place = topology.local(tensor)
+            if type(tensor) not in layouts.ORDINARY_TYPES:
+                tensor, own_place = topology.local(tensor)
+                place = own_place or place
             with self._lock:
-                self._meter.measure(kind, ledger, name, values, own_place or place, layer)
+                self._meter.measure(kind, ledger, name, self._tools.measure.reader(tensor), place, layer)
             if ledger.repeats > _FOLD_AFTER:
                 self.keep_small(ledger)
         except topology.PartialTensorError:

@@ -23,11 +23,12 @@ class LeafHooks:
     def add(self, listener: Listener) -> None:
         self._listeners += (listener,)
         self.hooked = {}
+        reach = self._reach
         for slot in self._selection.all_parameters:
             parameter = slot.get()
             if parameter is not None and not torch.nn.parameter.is_lazy(parameter):
                 self.hooked[id(parameter)] = slot
-                internals.hook_leaf(parameter, self._key, partial(self._reach, id(parameter)))
+                internals.hook_leaf(parameter, self._key, partial(reach, id(parameter)))
 
     def remove(self, listener: Listener) -> None:
         """The hooks stay until `tidy`, since the very next step may want them."""

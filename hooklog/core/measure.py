@@ -6,13 +6,14 @@ just copied, and the background thread reduces many at once.
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hooklog.core import internals, layouts, on_host
+from hooklog.core import internals, kernels, layouts, on_host
 from hooklog.core.draws import Draws
 from hooklog.core.transfer import Transfer
 from hooklog.figures.readings import Data, Norm, Units, Values
@@ -21,8 +22,23 @@ from hooklog.figures.summary import Summary
 SMALL = 8192
 
 
+class Reader(Protocol):
+    """Measures one tensor, and must not outlive the hook that made it."""
+
+    shape: tuple[int, ...]
+    """Empty unless it is a dense tensor of floats, the only kind that has units."""
+
+    def values(self) -> list[Values | Summary]: ...
+
+    def norm(self) -> list[Norm]:
+        """Ask for this last: it may come free with the others."""
+
+    def units(self, axis: int, floor: float | None) -> Units | bytes:
+        """Which units along `axis` rise above 0, or fall below `floor` where there is one."""
+
+
 class Measure:
-    """Every tensor given here is detached and local."""
+    """Every tensor given here is local. All but `reader` take it detached."""
 
     def __init__(self, transfer: Transfer, histogram_values: int | None) -> None:
         self._transfer = transfer
@@ -31,10 +47,13 @@ class Measure:
         self._draws = Draws()
         self._scratch = layouts.Scratch()
 
+    def reader(self, tensor: Tensor) -> Reader:
+        if address := kernels.address_of(tensor):
+            return kernels.KernelReader(tensor, address, self._draws, self._most)
+        return _TorchReader(self, tensor.detach() if tensor.requires_grad else tensor)
+
     def copy(self, dense: Tensor) -> Data:
         """Its values and shape, safe from later changes in place."""
-        if (raw := on_host.copy(dense)) is not None:
-            return raw
         values = dense if dense.dtype is torch.float32 else layouts.real(dense)
         values = values.clone(memory_format=torch.contiguous_format)
         return values.numpy() if values.is_cpu else self._transfer.later(values)
@@ -43,8 +62,6 @@ class Measure:
         return layouts.is_dense(tensor) and 0 < tensor.numel() <= self._small
 
     def values(self, tensor: Tensor) -> list[Values | Summary]:
-        if self.is_small(tensor):
-            return [Values(tensor.numel(), self.copy(tensor))]
         if layouts.is_one_chunk(tensor) and self._most is not None and tensor.numel() > self._most:
             return [self._reduce(self._scratch.flat(tensor), self._most, salt=0)]
         parts, zeros = layouts.dense_parts(tensor)
@@ -65,7 +82,7 @@ class Measure:
         return readings
 
     def _reduce(self, flat: Tensor, quota: int, salt: int) -> Values | Summary:
-        places = self._draws.places(flat, quota, salt, self._transfer.stream_of(flat))
+        places = self._draws.places(flat.numel(), flat.device, quota, salt, self._transfer.stream_of(flat))
         if flat.is_cpu:
             return on_host.summarize(flat, places)
         draw = flat.index_select(0, places)
@@ -76,23 +93,20 @@ class Measure:
         later = self._transfer.later
         return Values(flat.numel(), later(draw), later(low, high, mean, variance, nonfinite))
 
-    def norm(self, tensor: Tensor) -> list[Norm]:
-        if not tensor.is_cpu:
-            return self.norms([tensor])[0]
-        return [self.copy(tensor)] if self.is_small(tensor) else self._norm_on_host(tensor)
-
-    def _norm_on_host(self, tensor: Tensor) -> list[Norm]:
-        if self.is_small(tensor) and (values := on_host.borrow(tensor)) is not None:
-            return [on_host.small_norm(values)]
-        return [on_host.norm(self._scratch.flat(chunk)) for chunk in _chunks_of(tensor)]
-
-    def norms(self, tensors: Sequence[Tensor]) -> list[list[Norm]]:
+    def norms(self, tensors: Iterable[Tensor]) -> list[list[Norm]]:
         """For each tensor, readings that pool to its L2 norm. One batched call serves each device and dtype."""
-        readings = [self._norm_on_host(tensor) if tensor.is_cpu else [] for tensor in tensors]
+        readings: list[list[Norm]] = []
         batches: dict[tuple[torch.device, torch.dtype], list[tuple[list[Norm], Tensor]]] = defaultdict(list)
-        for own, tensor in zip(readings, tensors):
-            for chunk in () if tensor.is_cpu else _chunks_of(tensor):
-                if chunk.dtype in layouts.NARROW_FLOATS:
+        for tensor in tensors:
+            if address := kernels.address_of(tensor):
+                readings.append([kernels.norm(address, tensor.numel())])
+                continue
+            own: list[Norm] = []
+            readings.append(own)
+            for chunk in _chunks_of(tensor):
+                if chunk.is_cpu:
+                    own.append(on_host.norm(self._scratch.flat(chunk)))
+                elif chunk.dtype in layouts.NARROW_FLOATS:
                     batches[chunk.device, chunk.dtype].append((own, chunk))
                 else:
                     own.append(self._scaled_norm(self._scratch.flat(chunk)))
@@ -110,10 +124,7 @@ class Measure:
         return self._transfer.later(torch.linalg.vector_norm(flat / peak) * peak)
 
     def units(self, dense: Tensor, axis: int, floor: float | None) -> Units:
-        """Which units along `axis` rise above 0, or fall below `floor` where there is one."""
         axis %= dense.dim()
-        if (values := on_host.borrow(dense)) is not None and (found := on_host.units(values, axis, floor)):
-            return found
         others = [other for other in range(dense.dim()) if other != axis]
         if floor == 0 and not dense.is_cpu:
             return Units(self._keep(torch.linalg.vector_norm(dense, ord=math.inf, dim=others)))
@@ -124,6 +135,38 @@ class Measure:
         """As `copy`, for a tensor that nobody else holds."""
         values = layouts.real(fresh)
         return values.numpy() if values.is_cpu else self._transfer.later(values)
+
+
+class _TorchReader:
+    """One copy of a small tensor serves for all that is asked of it."""
+
+    __slots__ = ("_copy", "_is_small", "_measure", "_tensor", "shape")
+
+    def __init__(self, measure: Measure, tensor: Tensor) -> None:
+        self._measure, self._tensor, self._is_small = measure, tensor, measure.is_small(tensor)
+        has_units = tensor.dtype in layouts.PLAIN_FLOATS and layouts.is_dense(tensor)
+        self.shape: tuple[int, ...] = tensor.shape if has_units else ()
+        self._copy: Data | None = None
+
+    def _whole(self) -> Data:
+        if self._copy is None:
+            self._copy = self._measure.copy(self._tensor)
+        return self._copy
+
+    def values(self) -> list[Values | Summary]:
+        if self._is_small:
+            return [Values(self._tensor.numel(), self._whole())]
+        return self._measure.values(self._tensor)
+
+    def norm(self) -> list[Norm]:
+        if self._copy is not None or (self._is_small and self._tensor.is_cpu):
+            return [self._whole()]
+        return self._measure.norms([self._tensor])[0]
+
+    def units(self, axis: int, floor: float | None) -> Units:
+        if self._is_small:
+            return Units(self._whole(), axis, None if floor is None else self._whole(), floor or 0.0)
+        return self._measure.units(self._tensor, axis, floor)
 
 
 def _chunks_of(tensor: Tensor) -> list[Tensor]:

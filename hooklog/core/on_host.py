@@ -1,56 +1,26 @@
-"""Statistics and norms of tensors on the CPU.
+"""Statistics and norms of flat chunks on the CPU: by the C kernels, or else by PyTorch's operations.
 
-There a read is free, so fast float32 sums run first, and the careful path only when they cannot be trusted.
+On a CPU a read is free, so fast float32 sums run first, and the careful path only when they cannot be trusted.
 """
 
-import ctypes
 import math
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hooklog.core import kernels
 from hooklog.figures import summary
-from hooklog.figures.readings import Raw, Units
 from hooklog.figures.summary import Array, Summary
 
 # For each thread. A float32 sum of this many equal squares is off by up to 0.05%.
 _VALUES_IN_A_SUM = 2**19
-# About how many of each unit's values are looked at first.
-_SLIVER = 32
-_MOST_LOOKED_UP = 2**19
-_VALUES_IN_A_CACHE_LINE = 16
-# One type for all sizes, since ctypes never frees a type. It is never read past the tensor's end.
-_Memory: Any = ctypes.c_char * 2**62
-
-
-def _memory_of(dense: Tensor) -> Any:
-    """None unless it is plain float32. `.numpy()` would forbid resizing the storage, which FSDP does."""
-    is_plain = dense.dtype is torch.float32 and dense.is_cpu and type(dense) is Tensor and not dense.is_neg()
-    address = dense.data_ptr() if is_plain and dense.is_contiguous() else 0
-    return _Memory.from_address(address) if address else None
-
-
-def copy(dense: Tensor) -> Raw | None:
-    memory = _memory_of(dense)
-    return None if memory is None else Raw(memory[: dense.nbytes], dense.shape)
-
-
-def borrow(dense: Tensor) -> Array | None:
-    """The tensor's own memory, to be read at once and never kept."""
-    memory = _memory_of(dense)
-    return None if memory is None else np.ndarray(dense.shape, np.float32, memory)
-
-
-def small_norm(values: Array) -> float:
-    """Squares of float32 values neither overflow nor vanish in float64."""
-    wide = values.ravel().astype(np.float64)
-    return math.sqrt(wide.dot(wide))
 
 
 def summarize(flat: Tensor, places: Tensor) -> Summary:
     """`places` are those of the values to draw."""
+    if address := kernels.address_of(flat):
+        return kernels.summarize(address, flat.numel(), places)
     size = flat.numel()
     low, high = _bounds(flat)
     draw = flat.index_select(0, places).numpy()
@@ -75,6 +45,8 @@ def summarize(flat: Tensor, places: Tensor) -> Summary:
 
 
 def norm(flat: Tensor) -> float:
+    if address := kernels.address_of(flat):
+        return kernels.norm(address, flat.numel())
     squares = _squares(flat)
     if 1e-24 < squares < math.inf:
         return math.sqrt(squares)
@@ -88,26 +60,6 @@ def norm(flat: Tensor) -> float:
 def _values_of(flat: Tensor) -> Array:
     """Scratch copies are made in numpy. PyTorch's aligned ones fragment the heap until it holds them all."""
     return np.from_dlpack(flat)
-
-
-def units(values: Array, axis: int, floor: float | None) -> Units | None:
-    """In a healthy layer a sliver already shows nearly every unit on. None where too many are left to look up."""
-    by_unit = values.reshape(math.prod(values.shape[:axis]), values.shape[axis], -1)
-    run = by_unit.shape[2]
-    sliver = by_unit[: -(-_SLIVER // run), :, : 8 * _SLIVER]
-    high = sliver.max(axis=(0, 2))
-    if high.min() > 0:
-        return Units(high)
-    low = None if floor is None else sliver.min(axis=(0, 2))
-    off = np.flatnonzero(high <= 0 if low is None else (high <= 0) & (low >= floor))
-    if len(by_unit) * len(off) * max(run, _VALUES_IN_A_CACHE_LINE) > min(values.size // 2, _MOST_LOOKED_UP):
-        return None
-    if len(off):
-        rest = by_unit[:, off]
-        high[off] = rest.max(axis=(0, 2))
-        if low is not None:
-            low[off] = rest.min(axis=(0, 2))
-    return Units(high, low=low, floor=floor or 0.0)
 
 
 def _bounds(flat: Tensor) -> tuple[float, float]:

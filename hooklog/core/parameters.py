@@ -6,6 +6,7 @@ gradients are read when each backward ends, and the last reading counts once the
 
 import math
 from collections.abc import Collection, Iterable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -43,13 +44,16 @@ class ParameterLog:
         """Those whose figures are final."""
         self.whole = True
 
-    def present(self, names: Iterable[str] | None = None) -> dict[str, Tensor]:
-        """The parameters that can be read, leaving out those that are settled."""
+    def present(self, optimizers: Iterable[Any] | None = None) -> dict[str, Tensor]:
+        """The parameters that can be read and are not settled. With `optimizers`, only theirs."""
         found: dict[str, Tensor] = {}
+        if len(self.settled) == len(self._slots):
+            return found
+        owned = None if optimizers is None else parameter_ids(*optimizers)
         keeper = None if self._tools.topology.deepspeed.engine is None else "DeepSpeed"
-        for name in self._slots if names is None else names:
-            parameter = None if name in self.settled else self._slots[name].get()
-            if parameter is None or not layouts.has_values(parameter):
+        for name, slot in self._slots.items():
+            parameter = None if name in self.settled else slot.get()
+            if parameter is None or not (owned is None or id(parameter) in owned) or not layouts.has_values(parameter):
                 continue
             if (library := keeper or internals.hidden_by(parameter)) is None:
                 found[name] = parameter
@@ -57,10 +61,6 @@ class ParameterLog:
             self.whole = False
             self._tools.problems.warn(library, _IN_PIECES[library])
         return found
-
-    def owned_by(self, optimizers: Iterable[Any]) -> list[str]:
-        owned = parameter_ids(*optimizers)
-        return [name for name, slot in self._slots.items() if id(slot.get()) in owned]
 
     def backward_ended(self, backward: Backward) -> None:
         self._latest = None
@@ -80,26 +80,28 @@ class ParameterLog:
             self._weighed.update(unread)
             self._read(self._ledger, unread, Channel.WEIGHT_NORM, None)
 
-    def update_begins(self, names: Collection[str], gradients_set_by_hand: bool) -> None:
+    def update_begins(self, optimizer: Any, gradients_set_by_hand: bool) -> None:
         if gradients_set_by_hand:
-            self._latest = self._read_gradients(_gradients_of(self.present(names)))
+            self._latest = self._read_gradients(_gradients_of(self.present([optimizer])))
         if self._weights or self._updates:
-            self._weigh(self.present(names), again=True)
+            self._weigh(self.present([optimizer]), again=True)
 
-    def update_ended(self, names: Collection[str], gradients: Ledger, stepped: bool) -> None:
-        parameters = self.present(names)
+    def update_ended(self, optimizer: Any, gradients: Ledger, stepped: bool) -> None:
+        parameters = self.present([optimizer])
         self._settle(parameters, self._latest, gradients)
-        self._read_updates(parameters if stepped else {})
-        for name in names:
-            self._before.pop(name, None)
+        if stepped:
+            self._read_updates(parameters)
+        for name in self._before.keys() & parameters:
+            del self._before[name]
 
     def clock_ticked(self) -> None:
         self._at_tick = self._latest
 
     def finish(self, names: Collection[str], gradients: Ledger) -> frozenset[str]:
         """Settle `names`, which no optimizer has updated. Those among them that have a gradient come back."""
-        self._weigh(self.present())
-        parameters = self.present(names)
+        present = self.present()
+        self._weigh(present)
+        parameters = {name: present[name] for name in names if name in present}
         self._settle(parameters, self._at_tick or self._latest, gradients)
         if self._updated_by_hand:
             self._read_updates(parameters)
@@ -154,26 +156,31 @@ class ParameterLog:
                 self._before[name] = values.to(torch.promote_types(values.dtype, torch.float32), copy=True)
 
     def _read_updates(self, parameters: dict[str, Tensor]) -> None:
+        if not self._before:
+            return
         changed = {name: topology.local(found) for name, found in parameters.items() if name in self._before}
         changes = [self._before.pop(name).sub_(values) for name, (values, _) in changed.items()]
         for (name, (_, place)), norm in zip(changed.items(), self._tools.measure.norms(changes)):
             self._ledger.add(Channel.UPDATE_NORM, name, norm, place)
 
     def _read(self, ledger: Ledger, tensors: dict[str, Tensor], norms: Channel | None, values: Channel | None) -> None:
-        pieces = {}
+        pieces, places = {}, {}
         for name, tensor in tensors.items():
             try:
-                pieces[name] = topology.local(tensor)
+                pieces[name], place = topology.local(tensor)
             except topology.PartialTensorError:
                 self.whole = False
                 self._tools.problems.warn("partial", topology.PARTIAL.format(name=name))
+                continue
+            if place is not None:
+                places[name] = place
         measure = self._tools.measure
         if norms is not None:
-            ledger.add_all(norms, dict(zip(pieces, measure.norms([piece for piece, _ in pieces.values()]))))
-            ledger.placements.update({(norms, name): place for name, (_, place) in pieces.items() if place})
+            ledger.add_all(norms, dict(zip(pieces, measure.norms(pieces.values()))))
+            ledger.placements.update({(norms, name): place for name, place in places.items()})
         if values is not None:
-            for name, (piece, place) in pieces.items():
-                ledger.add(values, name, measure.values(piece), place)
+            for name, piece in pieces.items():
+                ledger.add(values, name, measure.reader(piece).values(), places.get(name))
 
 
 def _gradients_of(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -183,6 +190,5 @@ def _gradients_of(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
 def _may_be_nonfinite(gradients: Ledger) -> bool:
     """Only the host, holding whole gradients, can rule it out."""
     norms = gradients.entries.get(Channel.PARAMETER_GRAD_NORM, {})
-    return bool(gradients.placements) or not all(
-        isinstance(part, float) and math.isfinite(part) for readings in norms.values() for part in readings
-    )
+    parts = list(chain.from_iterable(norms.values()))
+    return bool(gradients.placements) or not (set(map(type, parts)) <= {float} and math.isfinite(sum(parts)))

@@ -105,7 +105,7 @@ class Recorder:
         if sample.parameters is None:
             return []
         waiting = [name for name, found in sample.parameters.present().items() if found.requires_grad]
-        owned = set(sample.parameters.owned_by(self.clock.optimizers)) if waiting else set()
+        owned = sample.parameters.present(self.clock.optimizers) if waiting else {}
         return [name for name in waiting if name not in owned]
 
     def finish(self, sample: Sample, step: int, label: str = "", awaits_optimizers: bool = False) -> None:

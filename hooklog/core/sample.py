@@ -28,7 +28,7 @@ class Sample:
         """`on_progress` is called as each pass begins and each backward ends."""
         self._tools, self._on_progress, self._is_flight = tools, on_progress, is_flight
         self.backwards = Backwards(tools, self._backward_ended)
-        meter = FlightMeter(tools.measure) if is_flight else FullMeter(tools.measure, tools.config)
+        meter = FlightMeter() if is_flight else FullMeter(tools.config)
         self.layers = LayerLog(tools, meter, self.backwards, Passes(always_training, self._pass_begins))
         self.parameters = None if is_flight else ParameterLog(tools, self.layers.kept.ledger, updated_by_hand)
         self.backward_count = 0
@@ -68,14 +68,13 @@ class Sample:
         if self.parameters is not None:
             # Gradients assigned from `autograd.grad`, or an optimizer that steps within the backward.
             by_hand = (self._saw_autograd_grad and not self.backward_count) or internals.backward_id() != -1
-            self.parameters.update_begins(self.parameters.owned_by([update.optimizer]), by_hand)
+            self.parameters.update_begins(update.optimizer, by_hand)
 
     def update_ended(self, update: Update, settles_parameters: bool) -> None:
         """A loss scale changes only after an update, so all gradients since the last one share this one's."""
         if settles_parameters and self.parameters is not None:
             self.updated = True
-            names = self.parameters.owned_by([update.optimizer])
-            self.parameters.update_ended(names, self._gradients, update.stepped)
+            self.parameters.update_ended(update.optimizer, self._gradients, update.stepped)
         if update.scaler is not None and (settles_parameters or self._gradients.entries):
             flags = [self._tools.measure.copy(flag) for flag in internals.found_inf(update.scaler, update.optimizer)]
             self._found_inf += flags

@@ -4,7 +4,6 @@ import difflib
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -51,7 +50,8 @@ class Member:
     encloses: bool
 
 
-class Slot(NamedTuple):
+@dataclass(slots=True)
+class Slot:
     """Where a parameter lives. It is looked up each time, since sharding and loading replace parameters."""
 
     module: "weakref.ref[nn.Module]"
@@ -60,7 +60,10 @@ class Slot(NamedTuple):
 
     def get(self) -> nn.Parameter | None:
         module = self.module()
-        return None if module is None else internals.parameter_of(module, self.attribute)
+        try:
+            return None if module is None else internals.parameter_table(module)[self.attribute]
+        except KeyError:
+            return None
 
 
 class Selection:
@@ -193,8 +196,7 @@ def _walk(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, bool]]:
 
 
 def _outline(module: nn.Module) -> tuple[int, ...]:
-    children, parameters = internals.children_of(module).values(), internals.parameters_of(module).values()
-    return (id(type(module)), *map(id, children), *map(id, parameters))
+    return (id(type(module)), *map(id, internals.contents_of(module)))
 
 
 def _is_leaf(module: nn.Module) -> bool:

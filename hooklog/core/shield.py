@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any
+from typing import TypeVar
 
 from hooklog.core import internals
 from hooklog.problems import Problems
+
+Given = TypeVar("Given")
 
 
 class Shield:
@@ -17,15 +19,15 @@ class Shield:
         """Time spent on the training thread, for `budget`."""
 
     @internals.never_compiled
-    def run(self, doing: str, work: Callable[..., None], *arguments: Any) -> None:
+    def run(self, doing: str, work: Callable[[Given], None], given: Given) -> None:
         started = perf_counter()
         try:
             if internals.dispatch_modes():
                 # Selective checkpointing would replay one of our ops as the model's own, and corrupt gradients.
                 with internals.without_dispatch_modes():
-                    work(*arguments)
+                    work(given)
             else:
-                work(*arguments)
+                work(given)
         except Exception as error:
             self.problems.fail_now(doing, error)
         finally:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,22 +70,10 @@ class Later:
         return 0 if self.array is None else self.array.nbytes
 
 
-class Raw:
-    """Float32 values as bytes. Making an array of them can wait: inside a hook, numpy's code is out of cache."""
-
-    __slots__ = ("content", "nbytes", "shape")
-
-    def __init__(self, content: bytes, shape: tuple[int, ...]) -> None:
-        self.content, self.nbytes, self.shape = content, len(content), shape
-
-
-Data = Array | Raw | Later
-_FLOAT32 = np.dtype(np.float32)
+Data = Array | Later
 
 
 def host(data: Data) -> Array:
-    if isinstance(data, Raw):
-        return np.ndarray(data.shape, _FLOAT32, data.content)
     if not isinstance(data, Later):
         return data
     if data.array is None:
@@ -120,7 +109,8 @@ class Units:
 
 # A norm reading is the norm itself, or any vector that has that norm.
 Norm = float | Data
-Reading = Values | Summary | Units | Norm
+# Units that were looked at on the spot are bytes: 1 for each that is on, else 0.
+Reading = Values | Summary | Units | bytes | Norm
 
 
 class Placement(NamedTuple):
@@ -176,15 +166,15 @@ class Ledger:
 
     def size_in_bytes(self) -> int:
         """Units are small, or share the array of another reading."""
-        held = [reading for named in self.entries.values() for readings in named.values() for reading in readings]
-        return _BOOKKEEPING_BYTES * len(held) + sum([getattr(reading, "nbytes", 0) for reading in held])
+        held = [*chain.from_iterable(chain.from_iterable(map(dict.values, self.entries.values())))]
+        return _BOOKKEEPING_BYTES * len(held) + sum(map(getattr, held, repeat("nbytes"), repeat(0)))
 
 
 _BOOKKEEPING_BYTES = 300
 
 
 def _data_of(reading: Reading) -> tuple[Data, ...]:
-    if isinstance(reading, float):
+    if isinstance(reading, float | bytes):
         return ()
     if isinstance(reading, Values | Summary):
         return (reading.draw,)
@@ -214,8 +204,13 @@ def pool_norms(norms: Sequence[float]) -> float:
     return math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
 
 
-def units_on(readings: Sequence[Units]) -> list[Array]:
+def units_on(readings: Sequence[Units | bytes]) -> list[Array]:
     """For each reading, which of its units are on."""
+    found = iter(_compare_units([reading for reading in readings if isinstance(reading, Units)]))
+    return [next(found) if isinstance(reading, Units) else np.frombuffer(reading, bool) for reading in readings]
+
+
+def _compare_units(readings: Sequence[Units]) -> list[Array]:
     highs = [host(units.high) for units in readings]
     found: list[Any] = [None] * len(readings)
     for positions in summary.batches(highs, [units.axis for units in readings]):
@@ -228,6 +223,13 @@ def units_on(readings: Sequence[Units]) -> list[Array]:
                 own |= ~(host(units.low)[None] >= units.floor).all(axis=others).reshape(-1)
             found[position] = own
     return found
+
+
+def is_surely_all_on(units: Units | bytes) -> bool:
+    """As far as a hook can tell with no sync and next to no work."""
+    if isinstance(units, bytes):
+        return 0 not in units
+    return isinstance(units.high, np.ndarray) and units.high.ndim == 1 and bool(units.high.min() > 0)
 
 
 def pool_units(parts: Sequence[Array]) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 from hooklog.figures import summary
@@ -49,7 +50,7 @@ def _add(report: Report, ledger: Ledger, divisor: float, most: int | None) -> No
     report.placements.update(ledger.placements)
     for channel, named in ledger.entries.items():
         # All of a channel's readings at once: numpy is slow to start and quick to finish.
-        readings = [reading for own in named.values() for reading in own]
+        readings = list(chain.from_iterable(named.values()))
         if channel in NORMS:
             _pool_into(report.norms[channel], named, [norm / divisor for norm in norms_of(readings)], pool_norms)
         elif channel in UNITS:
@@ -63,6 +64,9 @@ def _pool_into(
     table: dict[str, Figure], named: dict[str, list[Any]], figures: list[Figure], pool: Callable[[list[Figure]], Figure]
 ) -> None:
     """`figures` has one entry for each reading in `named`."""
+    if not table and set(map(len, named.values())) == {1}:
+        table.update(zip(named, figures))
+        return
     end = 0
     for name, readings in named.items():
         start, end = end, end + len(readings)

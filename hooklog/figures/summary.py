@@ -30,6 +30,8 @@ class Summary:
     nonfinite: int = 0
     poisoned: bool = False
     """Holds NaN or +inf. A mask holds only -inf."""
+    zeros: float | None = None
+    """`share_of_zeros`, where it came free with the draw."""
 
     @property
     def has_statistics(self) -> bool:
@@ -49,7 +51,7 @@ class Summary:
 
     def share_of_zeros(self) -> float:
         """Among the drawn values."""
-        return int(np.count_nonzero(self.draw == 0)) / self.draw.size
+        return int(np.count_nonzero(self.draw == 0)) / self.draw.size if self.zeros is None else self.zeros
 
     def divided(self, by: float) -> "Summary":
         return replace(

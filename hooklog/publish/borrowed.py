@@ -7,16 +7,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from tensorboard.compat.proto import event_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from hooklog.publish.event_file import framed
 
 
-def write(writer: Any, events: Sequence[Any]) -> None:
+def write(writer: Any, events: Sequence[bytes]) -> None:
     file_writer = writer.file_writer
     background = getattr(getattr(file_writer, "event_writer", None), "_async_writer", None)
     with _fast_checksum(getattr(background, "_writer", None)):
-        for event in events:
+        for event in map(event_pb2.Event.FromString, events):
             file_writer.add_event(event, event.step, event.wall_time)
             _wait_until_drained(background)
         writer.flush()

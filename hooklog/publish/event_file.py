@@ -12,7 +12,6 @@ import struct
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import google_crc32c
 from tensorboard.compat.proto import event_pb2
@@ -40,8 +39,8 @@ class EventFile:
             self._give_up()
             return True
 
-    def write(self, events: Sequence[Any]) -> None:
-        data = b"".join(framed(event.SerializeToString()) for event in events)
+    def write(self, events: Sequence[bytes]) -> None:
+        data = b"".join(map(framed, events))
         with self._lock:
             is_new = self._name is None
             if self._name is None:

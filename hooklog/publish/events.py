@@ -1,9 +1,6 @@
 """Turn a report into TensorBoard events, under the tags that `hooklog.tags` spells."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
-
-from tensorboard.compat.proto import event_pb2
 
 from hooklog import tags
 from hooklog.config import Config
@@ -39,7 +36,7 @@ class Events:
 
     def scalars(self, metric: str, values: Mapping[str, float]) -> None:
         stem = tags.tag(metric, "", self._prefix, self._label)
-        self._entries += [wire.scalar(stem + name, value) for name, value in values.items()]
+        self._entries += wire.scalars(stem, values)
 
     def histograms(self, metric: str, fitted: Iterable[tuple[str, Summary, Histogram | None]]) -> None:
         stem = tags.tag(metric, "", self._prefix, self._label)
@@ -52,12 +49,11 @@ class Events:
     def text(self, tag: str, text: str) -> None:
         self._entries.append(wire.text(tag, text))
 
-    def messages(self) -> list[Any]:
-        events = []
-        for start in range(0, len(self._entries), _VALUES_PER_EVENT):
-            events.append(event_pb2.Event(step=self._step, wall_time=self._wall_time))
-            events[-1].summary.MergeFromString(b"".join(self._entries[start : start + _VALUES_PER_EVENT]))
-        return events
+    def messages(self) -> list[bytes]:
+        return [
+            wire.event(self._step, self._wall_time, self._entries[start : start + _VALUES_PER_EVENT])
+            for start in range(0, len(self._entries), _VALUES_PER_EVENT)
+        ]
 
 
 def add_report(events: Events, report: Report, dead_units: Mapping[str, float], config: Config) -> None:

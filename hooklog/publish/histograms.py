@@ -24,8 +24,9 @@ class Histogram(NamedTuple):
     """Bucket `i` holds the values above `limits[i - 1]`, up to and including `limits[i]`."""
 
     low: float
-    limits: Array
-    counts: Array
+    high: float
+    limits: bytes
+    counts: bytes
     """Both hold little-endian doubles."""
 
 
@@ -64,8 +65,8 @@ def fit_all(summaries: Sequence[Summary], bins: int, fold: bool) -> list[Histogr
         if not summary.has_statistics:
             continue
         if summary.low == summary.high:
-            limits, counts = np.array([[summary.low], [summary.size - summary.nonfinite]], "<f8")
-            fitted[position] = Histogram(summary.low, limits, counts)
+            limits, counts = map(_packed, (summary.low, summary.size - summary.nonfinite))
+            fitted[position] = Histogram(summary.low, summary.high, limits, counts)
             continue
         draw = summary.draw[np.isfinite(summary.draw)] if summary.nonfinite else summary.draw
         draw = draw if draw.size > 1 else np.array([summary.low, summary.high])
@@ -91,12 +92,16 @@ def _fit(draws: _Draws, summaries: Sequence[Summary], bins: int, fold: bool) -> 
     distinct = np.ones(edges.shape, dtype=bool)
     distinct[:, 1:] = edges[:, 1:] != edges[:, :-1]
     below[:, 1:] = np.diff(below, axis=1)
-    limits, counts = np.array([edges[distinct], below[distinct]], "<f8")
-    ends = distinct.sum(axis=1).cumsum().tolist()
+    limits, counts = _packed(edges[distinct]), _packed(below[distinct])
+    ends = (8 * distinct.sum(axis=1).cumsum()).tolist()
     return [
-        Histogram(first, limits[start:end], counts[start:end])
-        for first, start, end in zip(low[:, 0].tolist(), [0, *ends], ends)
+        Histogram(first, last, limits[start:end], counts[start:end])
+        for first, last, start, end in zip(low[:, 0].tolist(), edges[:, -1].tolist(), [0, *ends], ends)
     ]
+
+
+def _packed(numbers: Array | float) -> bytes:
+    return np.asarray(numbers, "<f8").tobytes()
 
 
 def _span(draws: _Draws, fold: bool) -> tuple[Array, Array]:

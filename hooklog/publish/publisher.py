@@ -4,7 +4,6 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 from hooklog import tags
 from hooklog.config import Config
@@ -146,7 +145,7 @@ class Publisher:
             self._add_counts(events, step)
             self._write(step, events.messages())
 
-    def _write(self, step: int, events: list[Any]) -> bool:
+    def _write(self, step: int, events: list[bytes]) -> bool:
         assert self._sink is not None
         try:
             if (generation := self._sink.generation()) != self._generation:

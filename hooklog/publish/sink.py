@@ -49,7 +49,7 @@ class Sink:
             )
         return self._file.generation
 
-    def write(self, events: Sequence[Any]) -> None:
+    def write(self, events: Sequence[bytes]) -> None:
         """When this returns the events are on disk."""
         if self._file is not None:
             self._file.write(events)

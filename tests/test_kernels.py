@@ -1,0 +1,103 @@
+"""The C kernels: at the edges of their blocks, on any number of threads, and beside PyTorch's operations."""
+
+import math
+
+import pytest
+import torch
+from support import EVERYTHING, Logged, assert_same_figures, check_statistics, sgd, tapped
+from torch import nn
+
+import hooklog
+from hooklog.core import kernels
+
+BLOCK = 16384
+
+
+def test_they_are_built():
+    assert kernels.ARE_BUILT, "the tests need a C compiler and Python's headers. Install them, then reinstall hooklog."
+
+
+def through(folder, *tensors, **options):
+    """A step for each tensor, which is both the output of the one layer and its gradient."""
+    model = nn.Identity()
+    with hooklog.watch(model, folder, manual_step=True, every=1, strict=True, diagnose=False, **options) as watcher:
+        for tensor in tensors:
+            model(tensor.detach().requires_grad_()).backward(tensor)
+            watcher.step()
+    return Logged(folder)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_every_value_is_read_and_none_beyond(folder, threads):
+    torch.set_num_threads(threads)
+    tensors = []
+    for size in (1, 2, 15, 16, 17, 31, 32, 33, BLOCK - 1, BLOCK, BLOCK + 1, 5 * BLOCK, 13 * BLOCK + 7):
+        for at in {0, size // 2, size - 1}:
+            # Fenced by NaN, and off any vector's alignment.
+            tensor = torch.full((size + 80,), math.nan)[41 : 41 + size].normal_()
+            tensor[at] = -1000 if size % 2 else 1000
+            tensors.append(tensor)
+    logged = through(folder, *tensors)
+    for step, tensor in enumerate(tensors):
+        check_statistics(logged, "model", tensor, step, rel=1e-6)
+        assert logged["grad_output_norm/model"][step] == pytest.approx(tensor.double().norm().item(), rel=1e-6)
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
+def test_whole_blocks_that_are_not_finite(folder, poison):
+    tensors = [torch.randn(9, BLOCK) + 5 for _ in range(3)]
+    tensors[0][:2], tensors[1][3:5], tensors[2].view(-1)[:-2] = poison, poison, poison
+    logged = through(folder, *tensors)
+    for step, tensor in enumerate(tensors):
+        check_statistics(logged, "model", tensor, step, rel=1e-6)
+
+
+def test_a_spread_of_one_bit_behind_an_outlier(folder):
+    values = torch.full((40 * BLOCK,), 2.0**24)
+    values[1::2] += 2
+    values[0] += 1000
+    std = tapped(folder, values)["activation_std/model"][0]
+    assert std == pytest.approx(values.double().std(correction=0).item(), rel=1e-6)
+
+
+def test_no_figure_depends_on_the_number_of_threads(tmp_path):
+    tensor, runs = torch.randn(50 * BLOCK + 3).relu(), []
+    for threads in (1, 2, 7):
+        torch.set_num_threads(threads)
+        logged = through(tmp_path / str(threads), tensor)
+        runs.append((logged.scalars(), logged["activations/model"]))
+    assert runs[0] == runs[1] == runs[2]
+
+
+class Mixed(nn.Module):
+    """Each kind of unit axis, with some units dead, on tensors both smaller and larger than a draw."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.relu = nn.Conv2d(3, 12, 3), nn.BatchNorm2d(12), nn.ReLU(inplace=True)
+        self.line, self.wide, self.gelu = nn.Conv1d(12, 10, 1), nn.Linear(10, 40), nn.GELU()
+        self.head = nn.Linear(40, 8)
+        for layer in (self.norm, self.line, self.wide, self.head):
+            layer.bias.data[:3] = -60
+
+    def forward(self, images):
+        features = self.line(self.relu(self.norm(self.conv(images))).flatten(2)).relu()
+        return self.head(self.gelu(self.wide(features.transpose(1, 2))).mean(1)).relu()
+
+
+@pytest.mark.parametrize("side", [5, 40])
+def test_a_run_is_the_same_without_them(tmp_path, monkeypatch, side):
+    for are_built in (True, False):
+        monkeypatch.setattr(kernels, "ARE_BUILT", are_built)
+        torch.manual_seed(0)
+        model = Mixed()
+        optimizer = sgd(model)
+        with hooklog.watch(model, tmp_path / str(are_built), every=1, record=EVERYTHING, strict=True, diagnose=False):
+            for micro_batches in (1, 3):
+                for _ in range(micro_batches):
+                    model(torch.randn(8, 3, side, side)).sum().backward()
+                optimizer.step()
+    logged = Logged(tmp_path / "True")
+    assert_same_figures(logged, Logged(tmp_path / "False"))
+    for name, width in {"norm": 12, "relu": 12, "line": 10, "wide": 40, "gelu": 40, "head": 8}.items():
+        assert logged[f"dead_units/{name}"][0] >= 3 / width - 1e-6, name
