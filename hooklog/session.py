@@ -181,12 +181,13 @@ class Session:
         return None if self.outlet.backlog_bytes else self._recorder.tools.shield.seconds + self.outlet.seconds
 
     def update_begins(self, update: Update) -> None:
-        if not self._stepper.is_idle:
+        if not (self._stepper.is_idle or internals.is_capturing()):
             self._timed("reading weights", self._stepper.update_begins, update)
 
     def update_ended(self, update: Update) -> None:
-        steps = self._timed("following an optimizer", self._stepper.update_ended, update)
-        if steps:
+        if self._stepper.only_ticks(update):
+            self.advance()
+        elif steps := self._timed("following an optimizer", self._stepper.update_ended, update):
             self.advance(steps)
         else:
             self._hand_over()

@@ -27,7 +27,9 @@ def isolated(tmp_path, monkeypatch):
 def either_build(request, monkeypatch):
     """hooklog as it installs with a C compiler, and without one."""
     if request.param == "no kernels":
-        monkeypatch.setattr("hooklog.core.kernels.ARE_BUILT", False)
+        from hooklog.core import kernels
+
+        monkeypatch.setattr(kernels, "reader", kernels.no_reader)
 
 
 @pytest.fixture

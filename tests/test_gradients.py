@@ -264,6 +264,20 @@ def test_autograd_grad_passes_are_ignored(folder, of_parameters):
     assert logged["overview/grad_norm"][0] == approx(math.hypot(*gradient_norms(model).values()))
 
 
+@pytest.mark.usefixtures("either_build")
+@pytest.mark.parametrize("rows", [8, 2000])
+def test_a_vectorised_jacobian_leaves_the_step_whole(folder, rows):
+    model, inputs = mlp(), torch.randn(rows, 6, requires_grad=True)
+    twin = copy.deepcopy(model)
+    with hooklog.watch(model, folder, strict=True) as watcher:
+        reference, output = Reference(twin, watcher.layers), model(inputs)
+        torch.autograd.grad(output, inputs, torch.randn(3, *output.shape), is_grads_batched=True, retain_graph=True)
+        output.square().sum().backward()
+        sgd(model).step()
+    twin(inputs).square().sum().backward()
+    reference.check(Logged(folder))
+
+
 def test_gradients_assigned_from_autograd_grad(folder):
     model = unit()
     with hooklog.watch(model, folder):

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import EVERYTHING, Logged, assert_same_figures, check_statistics, sgd, tapped
+from support import EVERYTHING, Logged, assert_same_figures, check_statistics, sgd, tapped, warns_once
 from torch import nn
 
 import hooklog
@@ -69,6 +69,19 @@ def test_no_figure_depends_on_the_number_of_threads(tmp_path):
     assert runs[0] == runs[1] == runs[2]
 
 
+@pytest.mark.usefixtures("either_build")
+@pytest.mark.parametrize("offset", [0, 8])
+@pytest.mark.parametrize("width", [8, 300])
+def test_freed_storage_is_a_warning_and_no_crash(folder, width, offset):
+    model, flat = nn.Linear(width, width), torch.randn(offset + width * width)
+    with warns_once("not allocated"), hooklog.watch(model, folder, record=["activations", "weights"]):
+        model(torch.randn(4, width))
+        model.weight.data = flat[offset:].view(width, width)
+        flat.untyped_storage().resize_(0)
+        sgd(model).step()
+    assert Logged(folder)["activations/model"][0].num == 4 * width
+
+
 class Mixed(nn.Module):
     """Each kind of unit axis, with some units dead, on tensors both smaller and larger than a draw."""
 
@@ -87,17 +100,17 @@ class Mixed(nn.Module):
 
 @pytest.mark.parametrize("side", [5, 40])
 def test_a_run_is_the_same_without_them(tmp_path, monkeypatch, side):
-    for are_built in (True, False):
-        monkeypatch.setattr(kernels, "ARE_BUILT", are_built)
+    for build, reader in (("with", kernels.reader), ("without", kernels.no_reader)):
+        monkeypatch.setattr(kernels, "reader", reader)
         torch.manual_seed(0)
         model = Mixed()
         optimizer = sgd(model)
-        with hooklog.watch(model, tmp_path / str(are_built), every=1, record=EVERYTHING, strict=True, diagnose=False):
+        with hooklog.watch(model, tmp_path / build, every=1, record=EVERYTHING, strict=True, diagnose=False):
             for micro_batches in (1, 3):
                 for _ in range(micro_batches):
                     model(torch.randn(8, 3, side, side)).sum().backward()
                 optimizer.step()
-    logged = Logged(tmp_path / "True")
-    assert_same_figures(logged, Logged(tmp_path / "False"))
+    logged = Logged(tmp_path / "with")
+    assert_same_figures(logged, Logged(tmp_path / "without"))
     for name, width in {"norm": 12, "relu": 12, "line": 10, "wide": 40, "gelu": 40, "head": 8}.items():
         assert logged[f"dead_units/{name}"][0] >= 3 / width - 1e-6, name

@@ -1,51 +1,18 @@
 /* One read of a float32 tensor on the CPU gives all its figures, where PyTorch's operations take a read for each.
  *
- * These functions trust the addresses that they are given. Only kernels.py may call them.
- * Sums are in double, where squares of floats neither overflow nor vanish.
+ * This file checks tensors and shares work among threads. _kernels.pyi describes what it offers to Python.
  */
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <structmember.h>
 
-#include <math.h>
-#include <stdint.h>
-#include <string.h>
+#include "_kernels.h"
 
-#ifdef __FAST_MATH__
-#error "with -ffast-math a NaN would go unseen"
-#endif
+/* Threads. */
 
-/* A block has sums of its own. So rounding never builds up, and no figure depends on the number of threads. */
-#define BLOCK 16384
 /* With less to do than this, waking a thread costs more than it saves. */
 #define BLOCKS_FOR_A_THREAD 4
-/* Separate sums, which a compiler may keep in vector registers without changing the order of any addition. */
-#define LANES 16
-
-#if defined(__x86_64__) && defined(__GLIBC__) && defined(__has_attribute)
-#if __has_attribute(target_clones)
-#define VECTORISED __attribute__((target_clones("avx2", "default")))
-#endif
-#endif
-#ifndef VECTORISED
-#define VECTORISED
-#endif
-
-/* Of the finite values alone. `spread` is the sum of their squared distances from the mean. */
-typedef struct {
-    double low, high, mean, spread;
-    int64_t finite;
-    int poisoned;
-} Figures;
-
-typedef struct {
-    const float *values;
-    int64_t size;
-    const int64_t *places;
-    float *draw;
-    int64_t drawn;
-    Figures *blocks;
-} Job;
 
 typedef void (*Work)(int64_t first_block, int64_t end_block, void *job);
 typedef int32_t (*ParallelFor)(int64_t first, int64_t end, int64_t grain, Work work, void *job);
@@ -53,17 +20,9 @@ typedef int32_t (*ParallelFor)(int64_t first, int64_t end, int64_t grain, Work w
 /* `torch_parallel_for`. Threads of our own would fight PyTorch's, which spin between operations. */
 static ParallelFor parallel_for;
 
-static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-
-static int64_t count_blocks(const Job *job) { return (job->size + BLOCK - 1) / BLOCK; }
-
 /* Fills `job->blocks`, which the caller frees. False once an error is set. */
 static int run(Work work, Job *job) {
     int64_t blocks = count_blocks(job);
-    if (blocks < 1) {
-        PyErr_SetString(PyExc_ValueError, "there are no values");
-        return 0;
-    }
     job->blocks = PyMem_Malloc((size_t)blocks * sizeof(Figures));
     if (!job->blocks) {
         PyErr_NoMemory();
@@ -79,145 +38,33 @@ static int run(Work work, Job *job) {
     return 1;
 }
 
-/* Norms. */
+/* A reader of one tensor. */
 
-VECTORISED static double sum_of_squares(const float *values, int64_t size) {
-    double lanes[2 * LANES] = {0}, total = 0;
-    int64_t at = 0;
-    for (; at + 2 * LANES <= size; at += 2 * LANES)
-        for (int lane = 0; lane < 2 * LANES; lane++) lanes[lane] += (double)values[at + lane] * values[at + lane];
-    for (; at < size; at++) total += (double)values[at] * values[at];
-    for (int lane = 0; lane < 2 * LANES; lane++) total += lanes[lane];
-    return total;
-}
+static PyObject *tensor_type, *parameter_type, *float32, *strided, *make_summary;
 
-static void square_blocks(int64_t first, int64_t end, void *given) {
-    const Job *job = given;
-    for (int64_t block = first; block < end; block++) {
-        int64_t start = block * BLOCK;
-        job->blocks[block].spread = sum_of_squares(job->values + start, least(BLOCK, job->size - start));
-    }
-}
+enum { IS_CPU, DTYPE, LAYOUT, IS_NESTED, IS_CONTIGUOUS, IS_NEG, DATA_PTR, STORAGE_OFFSET, SHAPE, NAMES };
+static PyObject *names[NAMES];
 
-static PyObject *norm(PyObject *module, PyObject *arguments) {
-    unsigned long long address;
-    long long size;
-    if (!PyArg_ParseTuple(arguments, "KL", &address, &size)) return NULL;
-    Job job = {(const float *)(uintptr_t)address, size};
+typedef struct {
+    PyObject_HEAD
+    PyObject *tensor, *shape, *places_of;
+    const float *values;
+    int64_t size, most;
+} Reader;
+
+static PyObject *reader_norm(Reader *self, PyObject *unused) {
+    Job job = {self->values, self->size};
     if (!run(square_blocks, &job)) return NULL;
     double total = 0;
     for (int64_t block = 0; block < count_blocks(&job); block++) total += job.blocks[block].spread;
     PyMem_Free(job.blocks);
-    return PyFloat_FromDouble(sqrt(total));
+    return Py_BuildValue("[d]", sqrt(total));
 }
 
-/* Statistics. Sums are of distances from one of the values, so that a large mean cannot swallow the spread. */
-
-static Figures from_sums(double low, double high, double origin, double sum, double squares, int64_t count) {
-    return (Figures){low, high, origin + sum / count, squares - sum * sum / count, count, 0};
-}
-
-static Figures describe_finite(const float *values, int64_t size) {
-    double low = INFINITY, high = -INFINITY, origin = 0, sum = 0, squares = 0;
-    int64_t count = 0;
-    int poisoned = 0;
-    for (int64_t at = 0; at < size; at++) {
-        double value = values[at];
-        if (!isfinite(value)) {
-            poisoned |= value != -INFINITY;
-            continue;
-        }
-        if (!count++) origin = value;
-        low = value < low ? value : low;
-        high = value > high ? value : high;
-        sum += value - origin;
-        squares += (value - origin) * (value - origin);
-    }
-    Figures figures = from_sums(low, high, origin, sum, squares, count);
-    figures.poisoned = poisoned;
-    return figures;
-}
-
-VECTORISED static Figures describe_block(const float *values, int64_t size) {
-    float lows[LANES], highs[LANES];
-    double sums[LANES] = {0}, squares[LANES] = {0}, origin = values[0];
-    for (int lane = 0; lane < LANES; lane++) lows[lane] = highs[lane] = values[0];
-#define TAKE(value, lane)                                            \
-    {                                                                \
-        double distance = (value) - origin;                          \
-        lows[lane] = lows[lane] < (value) ? lows[lane] : (value);    \
-        highs[lane] = highs[lane] > (value) ? highs[lane] : (value); \
-        sums[lane] += distance;                                      \
-        squares[lane] += distance * distance;                        \
-    }
-    int64_t at = 0;
-    for (; at + LANES <= size; at += LANES)
-#pragma GCC unroll 1 /* Once it is unrolled, GCC no longer vectorises the extremes. */
-        for (int lane = 0; lane < LANES; lane++) TAKE(values[at + lane], lane)
-    for (; at < size; at++) TAKE(values[at], 0)
-    for (int lane = 1; lane < LANES; lane++) {
-        lows[0] = lows[0] < lows[lane] ? lows[0] : lows[lane];
-        highs[0] = highs[0] > highs[lane] ? highs[0] : highs[lane];
-        sums[0] += sums[lane];
-        squares[0] += squares[lane];
-    }
-    if (!isfinite(squares[0])) return describe_finite(values, size);
-    return from_sums(lows[0], highs[0], origin, sums[0], squares[0], size);
-}
-
-/* The number of places before `start`. */
-static int64_t count_places(const Job *job, int64_t start) {
-    int64_t low = 0, high = job->drawn;
-    while (low < high) {
-        int64_t middle = low + (high - low) / 2;
-        if (job->places[middle] < start) low = middle + 1;
-        else high = middle;
-    }
-    return low;
-}
-
-static void describe_blocks(int64_t first, int64_t end, void *given) {
-    const Job *job = given;
-    int64_t next = job->places ? count_places(job, first * BLOCK) : 0;
-    for (int64_t block = first; block < end; block++) {
-        int64_t start = block * BLOCK, size = least(BLOCK, job->size - start);
-        job->blocks[block] = describe_block(job->values + start, size);
-        /* The block is still in cache. */
-        if (!job->places) memcpy(job->draw + start, job->values + start, (size_t)size * sizeof(float));
-        else
-            for (; next < job->drawn && job->places[next] < start + size; next++)
-                job->draw[next] = job->values[job->places[next]];
-    }
-}
-
-static Figures joined(Figures a, Figures b) {
-    Figures both = a.finite ? a : b;
-    both.poisoned = a.poisoned | b.poisoned;
-    if (a.finite && b.finite) {
-        both.finite = a.finite + b.finite;
-        double apart = b.mean - a.mean, share = (double)b.finite / both.finite;
-        both.low = fmin(a.low, b.low);
-        both.high = fmax(a.high, b.high);
-        both.mean = a.mean + apart * share;
-        both.spread = a.spread + b.spread + apart * apart * share * a.finite;
-    }
-    return both;
-}
-
-VECTORISED static double share_of_zeros(const float *values, int64_t size) {
-    int64_t zeros = 0;
-    for (int64_t at = 0; at < size; at++) zeros += values[at] == 0;
-    return (double)zeros / size;
-}
-
-static PyObject *describe(PyObject *module, PyObject *arguments) {
-    unsigned long long address, places;
-    long long size, drawn;
-    if (!PyArg_ParseTuple(arguments, "KLKL", &address, &size, &places, &drawn)) return NULL;
-    PyObject *draw = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(drawn * sizeof(float)));
+static PyObject *summarize(Job job) {
+    PyObject *draw = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(job.drawn * sizeof(float)));
     if (!draw) return NULL;
-    Job job = {(const float *)(uintptr_t)address, size, (const int64_t *)(uintptr_t)places,
-               (float *)PyBytes_AS_STRING(draw), drawn};
+    job.draw = (float *)PyBytes_AS_STRING(draw);
     if (!run(describe_blocks, &job)) {
         Py_DECREF(draw);
         return NULL;
@@ -227,58 +74,150 @@ static PyObject *describe(PyObject *module, PyObject *arguments) {
     PyMem_Free(job.blocks);
     double std = all.finite ? sqrt(fmax(all.spread, 0) / all.finite) : NAN;
     if (!all.finite) all.low = all.high = all.mean = NAN;
-    return Py_BuildValue("N(ddddLNd)", draw, all.low, all.high, all.mean, std, size - (long long)all.finite,
-                         PyBool_FromLong(all.poisoned), share_of_zeros(job.draw, drawn));
+    return PyObject_CallFunction(make_summary, "LNddddLOd", (long long)job.size, draw, all.low, all.high, all.mean, std,
+                                 (long long)(job.size - all.finite), all.poisoned ? Py_True : Py_False,
+                                 share_of_zeros(job.draw, job.drawn));
 }
 
-/* Units. Each is read only until it shows itself on, which in a healthy layer takes a few values. */
-
-static int is_on(const float *values, int64_t size, float lowest) {
-    for (int64_t at = 0; at < size; at++)
-        if (!((values[at] <= 0) & (values[at] >= lowest))) return 1;
-    return 0;
-}
-
-static PyObject *units_on(PyObject *module, PyObject *arguments) {
-    unsigned long long address;
-    long long size, units, run_length;
-    float lowest;
-    if (!PyArg_ParseTuple(arguments, "KLLLf", &address, &size, &units, &run_length, &lowest)) return NULL;
-    int64_t *off = PyMem_Malloc((size_t)units * sizeof(int64_t)), count = units;
-    if (!off) return PyErr_NoMemory();
-    for (int64_t unit = 0; unit < units; unit++) off[unit] = unit;
-    for (int64_t start = 0; start < size && count; start += units * run_length) {
-        const float *values = (const float *)(uintptr_t)address + start;
-        int64_t still = 0;
-        for (int64_t at = 0; at < count; at++) {
-            off[still] = off[at];
-            still += !is_on(values + off[at] * run_length, run_length, lowest);
-        }
-        count = still;
+static PyObject *reader_values(Reader *self, PyObject *unused) {
+    if (self->size <= self->most) return summarize((Job){self->values, self->size, NULL, NULL, self->size});
+    Py_buffer view;
+    PyObject *places = PyObject_CallFunction(self->places_of, "L", (long long)self->size), *readings = NULL;
+    if (places && !PyObject_GetBuffer(places, &view, PyBUF_SIMPLE)) {
+        readings = summarize((Job){self->values, self->size, view.buf, NULL, view.len / (Py_ssize_t)sizeof(int64_t)});
+        PyBuffer_Release(&view);
     }
-    PyObject *on = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)units);
+    Py_XDECREF(places);
+    return readings;
+}
+
+static int64_t length_of(PyObject *shape, Py_ssize_t axis) { return PyLong_AsLongLong(PyTuple_GET_ITEM(shape, axis)); }
+
+static PyObject *reader_units(Reader *self, PyObject *arguments) {
+    Py_ssize_t axis, rank = PyTuple_GET_SIZE(self->shape);
+    PyObject *floor;
+    if (!PyArg_ParseTuple(arguments, "nO", &axis, &floor)) return NULL;
+    float lowest = floor == Py_None ? -INFINITY : (float)PyFloat_AsDouble(floor);
+    if (PyErr_Occurred()) return NULL;
+    if (axis < -rank || axis >= rank) return PyErr_Format(PyExc_IndexError, "the tensor has no axis %zd", axis);
+    axis = (axis + rank) % rank;
+    int64_t units = length_of(self->shape, axis), run_length = 1;
+    while (++axis < rank) run_length *= length_of(self->shape, axis);
+
+    int64_t *off = PyMem_Malloc((size_t)units * sizeof(int64_t));
+    PyObject *on = off ? PyBytes_FromStringAndSize(NULL, (Py_ssize_t)units) : PyErr_NoMemory();
     if (on) {
         memset(PyBytes_AS_STRING(on), 1, (size_t)units);
-        for (int64_t at = 0; at < count; at++) PyBytes_AS_STRING(on)[off[at]] = 0;
+        int64_t count = find_off(self->values, self->size, units, run_length, lowest, off);
+        while (count--) PyBytes_AS_STRING(on)[off[count]] = 0;
     }
     PyMem_Free(off);
     return on;
 }
 
-static PyObject *share_threads(PyObject *module, PyObject *address) {
-    parallel_for = (ParallelFor)PyLong_AsVoidPtr(address);
-    if (PyErr_Occurred()) return NULL;
+static void reader_free(Reader *self) {
+    Py_DECREF(self->tensor);
+    Py_DECREF(self->shape);
+    Py_DECREF(self->places_of);
+    PyObject_Free(self);
+}
+
+static PyMethodDef reader_methods[] = {
+    {"values", (PyCFunction)reader_values, METH_NOARGS},
+    {"norm", (PyCFunction)reader_norm, METH_NOARGS},
+    {"units", (PyCFunction)reader_units, METH_VARARGS},
+    {NULL},
+};
+static PyMemberDef reader_members[] = {{"shape", T_OBJECT_EX, offsetof(Reader, shape), READONLY}, {NULL}};
+static PyTypeObject reader_type = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "hooklog.core._kernels.Reader",
+    .tp_basicsize = sizeof(Reader),
+    .tp_dealloc = (destructor)reader_free,
+    .tp_methods = reader_methods,
+    .tp_members = reader_members,
+};
+
+/* Which tensors get one. */
+
+/* False too if an error is set. It gives up the reference to `found`. */
+static int is(PyObject *found, PyObject *wanted) {
+    int same = found == wanted;
+    Py_XDECREF(found);
+    return same;
+}
+
+/* 0 too if an error is set. */
+static size_t number_from(PyObject *tensor, int method) {
+    PyObject *found = PyObject_CallMethodNoArgs(tensor, names[method]);
+    size_t number = found ? PyLong_AsSize_t(found) : 0;
+    Py_XDECREF(found);
+    return PyErr_Occurred() ? 0 : number;
+}
+
+/* NULL unless its memory holds exactly its values, as floats and in order. */
+static const float *values_of(PyObject *tensor) {
+    PyObject *type = (PyObject *)Py_TYPE(tensor);
+    int is_plain = (type == tensor_type || type == parameter_type)
+        && is(PyObject_GetAttr(tensor, names[IS_CPU]), Py_True)
+        && is(PyObject_GetAttr(tensor, names[DTYPE]), float32)
+        && is(PyObject_GetAttr(tensor, names[LAYOUT]), strided)
+        && is(PyObject_GetAttr(tensor, names[IS_NESTED]), Py_False)
+        && is(PyObject_CallMethodNoArgs(tensor, names[IS_CONTIGUOUS]), Py_True)
+        && is(PyObject_CallMethodNoArgs(tensor, names[IS_NEG]), Py_False);
+    size_t address = is_plain ? number_from(tensor, DATA_PTR) : 0;
+    /* FSDP and offloading free a tensor's storage. Its address is then its offset alone. */
+    int has_storage = address && address != sizeof(float) * number_from(tensor, STORAGE_OFFSET);
+    /* A wrapper with no memory of its own raises. */
+    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_RuntimeError)) {
+        PyErr_Clear();
+        return NULL;
+    }
+    return has_storage && !PyErr_Occurred() ? (const float *)address : NULL;
+}
+
+static PyObject *reader(PyObject *module, PyObject *const *given, Py_ssize_t count) {
+    if (count != 3) return PyErr_Format(PyExc_TypeError, "reader takes most, places_of and a tensor");
+    int64_t most = PyLong_AsLongLong(given[0]), size = 1;
+    const float *values = PyErr_Occurred() ? NULL : values_of(given[2]);
+    PyObject *shape = values ? PyObject_GetAttr(given[2], names[SHAPE]) : NULL;
+    int has_shape = shape && PyTuple_Check(shape);
+    for (Py_ssize_t axis = 0; has_shape && axis < PyTuple_GET_SIZE(shape); axis++) size *= length_of(shape, axis);
+    Reader *self = has_shape && size > 0 && !PyErr_Occurred() ? PyObject_New(Reader, &reader_type) : NULL;
+    if (!self) {
+        Py_XDECREF(shape);
+        return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    }
+    self->tensor = Py_NewRef(given[2]);
+    self->places_of = Py_NewRef(given[1]);
+    self->shape = shape;
+    self->values = values;
+    self->size = size;
+    self->most = most;
+    return (PyObject *)self;
+}
+
+static PyObject *set_up(PyObject *module, PyObject *arguments) {
+    unsigned long long address;
+    if (!PyArg_ParseTuple(arguments, "OOOOOK", &tensor_type, &parameter_type, &float32, &strided, &make_summary,
+                          &address))
+        return NULL;
+    Py_INCREF(arguments); /* which keeps them all alive */
+    parallel_for = (ParallelFor)(uintptr_t)address;
     Py_RETURN_NONE;
 }
 
 static PyMethodDef functions[] = {
-    {"norm", norm, METH_VARARGS},
-    {"describe", describe, METH_VARARGS},
-    {"units_on", units_on, METH_VARARGS},
-    {"share_threads", share_threads, METH_O},
+    {"reader", (PyCFunction)(void (*)(void))reader, METH_FASTCALL},
+    {"set_up", set_up, METH_VARARGS},
     {NULL},
 };
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL, -1, functions};
 
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL, 0, functions};
-
-PyMODINIT_FUNC PyInit__kernels(void) { return PyModuleDef_Init(&definition); }
+PyMODINIT_FUNC PyInit__kernels(void) {
+    const char *spelled[NAMES] = {
+        "is_cpu", "dtype", "layout", "is_nested", "is_contiguous", "is_neg", "data_ptr", "storage_offset", "shape",
+    };
+    for (int name = 0; name < NAMES; name++)
+        if (!(names[name] = PyUnicode_InternFromString(spelled[name]))) return NULL;
+    return PyType_Ready(&reader_type) ? NULL : PyModule_Create(&definition);
+}

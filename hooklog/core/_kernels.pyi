@@ -1,6 +1,32 @@
-def norm(address: int, size: int, /) -> float: ...
-def describe(
-    address: int, size: int, places: int, drawn: int, /
-) -> tuple[bytes, tuple[float, float, float, float, int, bool, float]]: ...
-def units_on(address: int, size: int, units: int, run: int, lowest: float, /) -> bytes: ...
-def share_threads(parallel_for: int, /) -> None: ...
+from collections.abc import Callable
+
+import torch
+
+from hooklog.figures.readings import Norm, Values
+from hooklog.figures.summary import Array, Summary
+
+class Reader:
+    """A `measure.Reader`."""
+
+    shape: tuple[int, ...]
+
+    def values(self) -> list[Values | Summary]: ...
+    def norm(self) -> list[Norm]: ...
+    def units(self, axis: int, floor: float | None) -> bytes: ...
+
+def reader(most: int, places_of: Callable[[int], Array], tensor: torch.Tensor, /) -> Reader | None:
+    """None unless the tensor is a plain, contiguous float32 one on the CPU, and not empty.
+
+    One of over `most` values is drawn from at `places_of(size)`, which are int64 and in rising order.
+    """
+
+def set_up(
+    tensor_type: type,
+    parameter_type: type,
+    float32: torch.dtype,
+    strided: torch.layout,
+    summary: Callable[[int, bytes, float, float, float, float, int, bool, float], list[Summary]],
+    address_of_parallel_for: int,
+    /,
+) -> None:
+    """The kernels include no header of PyTorch's or numpy's, so one build serves all their releases."""

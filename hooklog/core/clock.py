@@ -81,6 +81,13 @@ class Clock:
         self.ticks += 1
         return steps
 
+    def ticks_with(self, optimizer: Any) -> bool:
+        """`look_up` and `count` in one, for the clock's own optimizer. For any other it does nothing."""
+        if self._clock is None or self._clock() is not optimizer or self._deepspeed.repeats_a_step():
+            return False
+        self.ticks += 1
+        return True
+
     def _takes_over(self, optimizer: Any, since_tick: int) -> bool:
         if since_tick == _TAKEOVER_IF_SHARED and self._clock is not None:
             return not parameter_ids(optimizer).isdisjoint(parameter_ids(self._clock()))

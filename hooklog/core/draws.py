@@ -10,7 +10,10 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
+from hooklog.figures.summary import Array
+
 _CACHE_BYTES = 2**23
+_CPU = torch.device("cpu")
 
 
 class Draws:
@@ -18,7 +21,7 @@ class Draws:
         self._cache: dict[Hashable, Tensor] = {}
         self._bytes = 0
 
-    def places(self, size: int, device: torch.device, count: int, salt: int = 0, stream: Hashable = None) -> Tensor:
+    def places(self, size: int, device: torch.device, count: int, salt: int, stream: Hashable) -> Tensor:
         """In rising order. `salt` keeps the chunks of one tensor from all being drawn at the same places."""
         kind = (count, salt, device, stream)
         places = self._cache.get((size, kind))
@@ -32,6 +35,9 @@ class Draws:
             offsets = (ranks * size + noise % size) // count
             places = self._keep((size, kind), (strata * size + offsets) // count)
         return places
+
+    def on_host(self, count: int, salt: int, size: int) -> Array:
+        return self.places(size, _CPU, count, salt, None).numpy()
 
     def _keep(self, key: Hashable, value: Tensor) -> Tensor:
         if self._bytes > _CACHE_BYTES:

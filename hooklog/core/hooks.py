@@ -20,7 +20,7 @@ class Hooks:
         self.listeners: tuple[Listener, ...] = ()
         self._probes: list[Probe] = []
         self._version = 0
-        self._attached = self._may_compile = False
+        self.attached = self._may_compile = False
         self._attachments = 0
 
     def attach(self) -> None:
@@ -28,14 +28,14 @@ class Hooks:
         selection = self.tools.selection
         # Until the first pass nobody can know whether the model will be compiled.
         may_compile = internals.RECORDS_COMPILED and (not self._attachments or internals.has_compiled())
-        is_unchanged = self._attached and (self._version, self._may_compile) == (selection.version, may_compile)
+        is_unchanged = self.attached and (self._version, self._may_compile) == (selection.version, may_compile)
         if is_unchanged and all(probe.is_in_place() for probe in self._probes):
             return
         self.detach()
         if self._version != selection.version:
             self._version = selection.version
             self._probes = [Probe(self, member) for member in selection.members] if internals.HOOKS_MODULES else []
-        self._attached, self._may_compile = True, may_compile
+        self.attached, self._may_compile = True, may_compile
         self._attachments += 1
         # Room for the next twin, in case the user's own graphs have reached the limit.
         internals.shift_recompile_limits(1)
@@ -43,15 +43,11 @@ class Hooks:
             probe.attach(may_compile)
 
     def detach(self) -> None:
-        if self._attached:
-            self._attached = False
+        if self.attached:
+            self.attached = False
             internals.shift_recompile_limits(-1)
             for probe in self._probes:
                 probe.detach()
-
-    @property
-    def attached(self) -> bool:
-        return self._attached
 
     def enter(self, call: Call) -> None:
         if not internals.is_tracing():

@@ -102,6 +102,9 @@ def unhook_leaf(leaf: Tensor, key: int) -> None:
 # Tracing and transforms.
 
 _transform = _find("torch._C:_functorch.peek_interpreter_stack", "vmap may cause warnings", lambda: None)
+is_batched: Callable[[Tensor], bool] = _find(
+    "torch._C:_functorch.is_legacy_batchedtensor", "vectorised jacobians may cause warnings", lambda _: False
+)
 _jit_trace = _find("torch._C:_get_tracing_state", "jit.trace may cause warnings", lambda: False)
 _SELECTIVE = "selective checkpointing must not be used with hooklog"
 dispatch_modes: Callable[[], int] = _find("torch._C:_len_torch_dispatch_stack", _SELECTIVE, lambda: 0)

@@ -12,6 +12,7 @@ from hooklog.core import internals, layouts, topology
 from hooklog.core.backward import Backward, Backwards
 from hooklog.core.calls import GRADIENT_OF, REDIRECTED, Call, Event, Kind
 from hooklog.core.gradient_hooks import hook_gradient
+from hooklog.core.measure import Reader
 from hooklog.core.meters import CHANNELS, Meter
 from hooklog.core.passes import Pass, Passes, Verdict, verdict
 from hooklog.core.selection import MAX_LAYERS, ROOT
@@ -54,7 +55,7 @@ class _Site:
 class LayerLog:
     def __init__(self, tools: Tools, meter: Meter, backwards: Backwards, passes: Passes) -> None:
         self._tools, self._meter, self._backwards, self.passes = tools, meter, backwards, passes
-        self.shielded = tools.shield.run
+        self.shielded, self._kernel_reader = tools.shield.run, tools.measure.kernel_reader
         self.kept = passes.kept
         self.spoiled: set[tuple[Channel, str]] = set()
         self._open = True
@@ -116,8 +117,8 @@ class LayerLog:
         begun = self.passes.begin(verdict(torch.is_grad_enabled(), call.training))
         if begun is not None and self.passes.takes_the_models_input(call.layer.name):
             for tensor in call.inputs():
-                if tensor.is_floating_point() and layouts.has_values(tensor):
-                    self._measure(Kind.MODEL_INPUT, begun.ledger, call.layer.name, tensor, None)
+                if tensor.is_floating_point():
+                    self._measure(Kind.MODEL_INPUT, begun, call.layer.name, tensor, None)
 
     def _see(self, kind: Kind, name: str, layer: Layer, tensor: Tensor, inputs: Inputs, task: int) -> None:
         stack = self.passes.stack
@@ -126,7 +127,7 @@ class LayerLog:
             origin = self.kept
             self._see_recomputed(kind, name, layer, tensor, None)
         elif origin is not None:
-            self._record(kind, origin, name, layer, tensor, None)
+            self._measure(kind, origin, name, tensor, None, layer)
             if not torch.is_grad_enabled() and internals.in_reentrant_checkpoint():
                 return  # its gradient will pass through the recomputation
         else:
@@ -139,7 +140,7 @@ class LayerLog:
         self._backwards.join()
         if self._deferred[kind, name] > 0:
             self._deferred[kind, name] -= 1
-            self._record(kind, self.kept, name, layer, tensor, place)
+            self._measure(kind, self.kept, name, tensor, place, layer)
 
     def _await_gradient(self, site: _Site, tensor: Tensor, inputs: Inputs) -> None:
         if not (tensor.requires_grad and internals.SEES_BACKWARD):
@@ -166,9 +167,9 @@ class LayerLog:
         elif (origin := self.passes.of_graph(event.verdict, event.begins_pass)) is None:
             self._deferred[kind, name] += self.passes.stack.will_recompute
         elif kind is not Kind.MODEL_INPUT:
-            self._record(kind, origin, name, event.layer, tensor, event.placement)
+            self._measure(kind, origin, name, tensor, event.placement, event.layer)
         elif not self.passes.stack.calls and self.passes.takes_the_models_input(name):
-            self._measure(kind, origin.ledger, name, tensor, event.placement)
+            self._measure(kind, origin, name, tensor, event.placement)
 
     def _compiled_gradient(self, event: Event, name: str) -> None:
         kind = Kind.OUTPUT if event.kind is Kind.OUTPUT_GRADIENT else Kind.INPUT
@@ -179,21 +180,6 @@ class LayerLog:
         self.receive((_Site(self, kind if wanted else None, name, origin), event.tensor, event.placement))
 
     # Measuring.
-
-    def _record(
-        self, kind: Kind, origin: Pass, name: str, layer: Layer, tensor: Tensor, place: Placement | None
-    ) -> None:
-        if not layouts.has_values(tensor) or not (tensor.numel() or place):
-            return
-        if kind is _OUTPUT and name not in origin.outputs:
-            if len(origin.outputs) >= _MAX_NAMES:
-                message = f"one step has over {_MAX_NAMES:,} outputs and taps. The rest are left out."
-                self._tools.problems.warn("names", message)
-                return
-            origin.outputs[name] = Output(layer, layouts.shape_of(tensor), layouts.dtype_name(tensor.dtype))
-        with self._lock:
-            origin.calls[kind, name] += 1
-        self._measure(kind, origin.ledger, name, tensor, place, layer)
 
     def receive(self, arrival: tuple[_Site, Tensor | None, Placement | None]) -> None:
         site, gradient, place = arrival
@@ -208,18 +194,31 @@ class LayerLog:
         if gradient is None:
             self._spoil(GRADIENT_OF[site.kind], site.name)
             self._tools.problems.warn("view", _CHANGED_VIEW.format(name=site.name))
-        elif layouts.has_values(gradient) and (gradient.numel() or place):
-            self._measure(GRADIENT_OF[site.kind], backward.ledger, site.name, gradient, place)
+        elif not internals.is_batched(gradient):  # as in a vectorised jacobian, which is no step's backward
+            self._measure(GRADIENT_OF[site.kind], backward, site.name, gradient, place)
 
     def _measure(
-        self, kind: Kind, ledger: Ledger, name: str, tensor: Tensor, place: Placement | None, layer: Layer | None = None
+        self,
+        kind: Kind,
+        owner: Pass | Backward,
+        name: str,
+        tensor: Tensor,
+        place: Placement | None,
+        layer: Layer | None = None,
     ) -> None:
+        """`layer` comes with a call's input or output, whose owner is its pass."""
+        ledger = owner.ledger
         try:
-            if type(tensor) not in layouts.ORDINARY_TYPES:
-                tensor, own_place = topology.local(tensor)
-                place = own_place or place
+            reader: Reader | None = self._kernel_reader(tensor)
+            if reader is None and not (layouts.has_values(tensor) and (tensor.numel() or place)):
+                return
             with self._lock:
-                self._meter.measure(kind, ledger, name, self._tools.measure.reader(tensor), place, layer)
+                if layer and isinstance(owner, Pass) and not self._note_call(kind, owner, name, layer, tensor):
+                    return
+                if reader is None:
+                    values, own_place = topology.local(tensor)
+                    reader, place = self._tools.measure.reader(values), own_place or place
+                self._meter.measure(kind, ledger, name, reader, place, layer)
             if ledger.repeats > _FOLD_AFTER:
                 self.keep_small(ledger)
         except topology.PartialTensorError:
@@ -228,6 +227,17 @@ class LayerLog:
         except Exception as error:
             self._spoil(kind, name)
             self._tools.problems.fail_now("measuring a tensor", error, subject=name)
+
+    def _note_call(self, kind: Kind, origin: Pass, name: str, layer: Layer, tensor: Tensor) -> bool:
+        """False where there is no room for another name."""
+        if kind is _OUTPUT and name not in origin.outputs:
+            if len(origin.outputs) >= _MAX_NAMES:
+                message = f"one step has over {_MAX_NAMES:,} outputs and taps. The rest are left out."
+                self._tools.problems.warn("names", message)
+                return False
+            origin.outputs[name] = Output(layer, layouts.shape_of(tensor), layouts.dtype_name(tensor.dtype))
+        origin.calls[kind, name] += 1
+        return True
 
     def keep_small(self, ledger: Ledger) -> None:
         if ledger.repeats > max(_FOLD_AFTER, 8 * len(self.kept.outputs)):

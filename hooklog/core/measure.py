@@ -5,8 +5,10 @@ just copied, and the background thread reduces many at once.
 """
 
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -46,11 +48,13 @@ class Measure:
         self._small = min(SMALL, histogram_values or SMALL)
         self._draws = Draws()
         self._scratch = layouts.Scratch()
+        self._kernel = kernels.reader
+        most = min(histogram_values or sys.maxsize, sys.maxsize)
+        self.kernel_reader = partial(self._kernel, most, partial(self._draws.on_host, most, 0))
+        """Gives a tensor's reader where the C kernels can read it as it is, else None."""
 
     def reader(self, tensor: Tensor) -> Reader:
-        if address := kernels.address_of(tensor):
-            return kernels.KernelReader(tensor, address, self._draws, self._most)
-        return _TorchReader(self, tensor.detach() if tensor.requires_grad else tensor)
+        return self.kernel_reader(tensor) or _TorchReader(self, tensor.detach() if tensor.requires_grad else tensor)
 
     def copy(self, dense: Tensor) -> Data:
         """Its values and shape, safe from later changes in place."""
@@ -82,6 +86,8 @@ class Measure:
         return readings
 
     def _reduce(self, flat: Tensor, quota: int, salt: int) -> Values | Summary:
+        if reader := self._kernel(quota, partial(self._draws.on_host, quota, salt), flat):
+            return reader.values()[0]
         places = self._draws.places(flat.numel(), flat.device, quota, salt, self._transfer.stream_of(flat))
         if flat.is_cpu:
             return on_host.summarize(flat, places)
@@ -98,14 +104,15 @@ class Measure:
         readings: list[list[Norm]] = []
         batches: dict[tuple[torch.device, torch.dtype], list[tuple[list[Norm], Tensor]]] = defaultdict(list)
         for tensor in tensors:
-            if address := kernels.address_of(tensor):
-                readings.append([kernels.norm(address, tensor.numel())])
+            if reader := self.kernel_reader(tensor):
+                readings.append(reader.norm())
                 continue
             own: list[Norm] = []
             readings.append(own)
             for chunk in _chunks_of(tensor):
                 if chunk.is_cpu:
-                    own.append(on_host.norm(self._scratch.flat(chunk)))
+                    flat = self._scratch.flat(chunk)
+                    own += reader.norm() if (reader := self.kernel_reader(flat)) else [on_host.norm(flat)]
                 elif chunk.dtype in layouts.NARROW_FLOATS:
                     batches[chunk.device, chunk.dtype].append((own, chunk))
                 else:

@@ -1,4 +1,4 @@
-"""Statistics and norms of flat chunks on the CPU: by the C kernels, or else by PyTorch's operations.
+"""Statistics and norms of flat chunks on the CPU that the C kernels do not read.
 
 On a CPU a read is free, so fast float32 sums run first, and the careful path only when they cannot be trusted.
 """
@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hooklog.core import kernels
 from hooklog.figures import summary
 from hooklog.figures.summary import Array, Summary
 
@@ -19,8 +18,6 @@ _VALUES_IN_A_SUM = 2**19
 
 def summarize(flat: Tensor, places: Tensor) -> Summary:
     """`places` are those of the values to draw."""
-    if address := kernels.address_of(flat):
-        return kernels.summarize(address, flat.numel(), places)
     size = flat.numel()
     low, high = _bounds(flat)
     draw = flat.index_select(0, places).numpy()
@@ -45,8 +42,6 @@ def summarize(flat: Tensor, places: Tensor) -> Summary:
 
 
 def norm(flat: Tensor) -> float:
-    if address := kernels.address_of(flat):
-        return kernels.norm(address, flat.numel())
     squares = _squares(flat)
     if 1e-24 < squares < math.inf:
         return math.sqrt(squares)

@@ -52,6 +52,7 @@ class Stepper:
     ) -> None:
         self._recorder, self._schedule, self._outlet = recorder, schedule, outlet
         self._ends, self._in_training_step = ends, in_training_step
+        self._ends_at_updates = ends is Ends.OPTIMIZER
         self._tools = recorder.tools
         self._sample: Sample | None = None
         self._flight: Sample | None = None
@@ -127,7 +128,7 @@ class Stepper:
         self._ended = _Ended(sample, step)
         if sample.parameters is not None:
             sample.parameters.clock_ticked()
-        if self._ends is not Ends.OPTIMIZER or not self._awaits_more(sample):
+        if not self._ends_at_updates or not self._awaits_more(sample):
             self._finish_ended()
 
     def _awaits_more(self, sample: Sample) -> bool:
@@ -219,7 +220,7 @@ class Stepper:
         self._recorder.listen([*(() if self._paused else (self._sample, self._flight)), *self._captures])
 
     def _lacks_a_clock(self) -> bool:
-        return self._ends is Ends.OPTIMIZER and not self._recorder.clock.optimizers
+        return self._ends_at_updates and not self._recorder.clock.optimizers
 
     def _check_for_a_clock(self) -> None:
         sample = self._sample or self._flight
@@ -238,6 +239,13 @@ class Stepper:
         if not self.is_idle:
             for sample in self._updated_by(update):
                 sample.update_begins(update)
+
+    def only_ticks(self, update: Update) -> bool:
+        """Most updates end one step, of which nothing was recorded. Any other is left for `update_ended`."""
+        if not (self._ends_at_updates and self.is_idle and self._recorder.clock.ticks_with(update.optimizer)):
+            return False
+        self._recorder.scaler = update.scaler
+        return True
 
     def update_ended(self, update: Update) -> int:
         """The number of steps that this update ends."""
@@ -261,7 +269,7 @@ class Stepper:
                 self._trailed = self._sample is not None and self._sample not in settling
             if self._ended is not None and not self._awaits_more(self._ended.sample):
                 self.finish_ended()
-        return clock.count(optimizer, known) if known.trains_model and self._ends is Ends.OPTIMIZER else 0
+        return clock.count(optimizer, known) if known.trains_model and self._ends_at_updates else 0
 
     def _updated_by(self, update: Update) -> list[Sample]:
         """The samples that take their parameters' figures from this update."""
@@ -269,7 +277,7 @@ class Stepper:
         known = clock.look_up(optimizer)
         if not known.trains_model:
             return []
-        trails = self._ends is Ends.OPTIMIZER and known.trails and not clock.is_clock(optimizer)
+        trails = self._ends_at_updates and known.trails and not clock.is_clock(optimizer)
         samples = [self._ended_sample] if trails else [self._sample, self._flight]
         return [*(sample for sample in samples if sample is not None), *self._captures]
 

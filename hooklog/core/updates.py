@@ -79,7 +79,7 @@ def stop_listening(listener: UpdateListener, tidy: bool) -> None:
             _scaler_step = None
 
 
-def _notify(method: str, update: Update) -> None:
+def _end(update: Update) -> None:
     """Every listener hears of it, even if a user's `on_finding` function raises in an earlier one."""
     if internals.is_capturing():
         return
@@ -88,7 +88,7 @@ def _notify(method: str, update: Update) -> None:
     try:
         for listener in tuple(_listeners):
             try:
-                getattr(listener, method)(update)
+                listener.update_ended(update)
             except Exception as error:
                 failure = failure or error
     finally:
@@ -115,11 +115,12 @@ def _after_step(*_: Any) -> None:
         if stack[-1].inner_steps:
             stack[-1].inner_steps -= 1
         else:
-            _notify("update_ended", stack.pop())
+            _end(stack.pop())
 
 
 def _begin(update: Update) -> None:
-    _notify("update_begins", update)
+    for listener in tuple(_listeners):
+        listener.update_begins(update)
     _open.stack.append(update)
 
 
@@ -164,4 +165,4 @@ def _scaler_ends(completed: bool) -> None:
     if _open.stack:
         update = _open.stack.pop()
         if completed:
-            _notify("update_ended", update)
+            _end(update)
