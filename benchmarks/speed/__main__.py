@@ -5,6 +5,8 @@ import logging
 
 import torch
 
+from hooklog.core import kernels
+
 from . import probes
 from .compare import compare
 from .profile import profile
@@ -22,7 +24,7 @@ arguments = parser.parse_args()
 others = {
     "unsampled": probes.unsampled,
     "profile": profile,
-    "growth": lambda: probes.growth(arguments.seconds / 6),
+    "growth": lambda: probes.growth(arguments.seconds),
     "budget": lambda: probes.budget(arguments.seconds),
 }
 if unknown := set(arguments.parts) - {*workloads, *others}:
@@ -30,7 +32,7 @@ if unknown := set(arguments.parts) - {*workloads, *others}:
 
 logging.getLogger("hooklog").setLevel(logging.ERROR)
 hardware = torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
-print(f"torch {torch.__version__}, {hardware}")
+print(f"torch {torch.__version__}, {hardware}, C kernels {'built' if kernels.ARE_BUILT else 'NOT BUILT'}")
 for part in arguments.parts:
     if part in workloads:
         compare(workloads[part], device, arguments.seconds, peers=not arguments.no_peers)

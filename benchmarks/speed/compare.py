@@ -16,16 +16,16 @@ WARM_UP = 4
 DEFAULT_EVERY = 50
 
 
-def take_turns(workload, tools, device, seconds, least_rounds):
-    """Each tool's step times, its bytes on disk for a step, and its peak memory on a GPU."""
-    times, peaks = {name: [] for name in tools}, dict.fromkeys(tools, 0)
+def take_turns(runs, device, seconds, least_rounds):
+    """`runs` names pairs of workload and tool. For each: step times, bytes on disk for a step, peak memory on a GPU."""
+    times, peaks = {name: [] for name in runs}, dict.fromkeys(runs, 0)
     with tempfile.TemporaryDirectory() as root:
         with ExitStack() as stack:
-            trainings = {name: Training(workload, device) for name in tools}
-            finish = {
-                name: stack.enter_context(tools[name][0](trainings[name].model, f"{root}/{name}")) for name in tools
-            }
-            order, shuffler, rounds, deadline = list(tools), random.Random(0), 0, None
+            trainings, finish = {}, {}
+            for name, (workload, tool) in runs.items():
+                trainings[name] = Training(workload, device)
+                finish[name] = stack.enter_context(tool(trainings[name].model, f"{root}/{name}"))
+            order, shuffler, rounds, deadline = list(runs), random.Random(0), 0, None
             while rounds < WARM_UP + least_rounds or time.monotonic() < deadline or rounds % 2:
                 shuffler.shuffle(order)
                 for name in order:
@@ -33,7 +33,7 @@ def take_turns(workload, tools, device, seconds, least_rounds):
                     times[name].append(elapsed)
                 rounds += 1
                 deadline = time.monotonic() + seconds if rounds <= WARM_UP else deadline
-        sizes = {name: sum(file.stat().st_size for file in Path(root, name).rglob("*")) / rounds for name in tools}
+        sizes = {name: sum(file.stat().st_size for file in Path(root, name).rglob("*")) / rounds for name in runs}
     return {name: own[WARM_UP:] for name, own in times.items()}, sizes, peaks
 
 
@@ -69,7 +69,8 @@ def compare(workload, device, seconds, peers):
         groups.append(({"unwatched": TOOLS["unwatched"], **PEERS}, seconds / 8, 4))
     rows, steps = {}, []
     for tools, group_seconds, least_rounds in groups:
-        times, sizes, peaks = take_turns(workload, tools, device, group_seconds, least_rounds)
+        runs = {name: (workload, tool) for name, (tool, _) in tools.items()}
+        times, sizes, peaks = take_turns(runs, device, group_seconds, least_rounds)
         steps.append(statistics.median(times["unwatched"]))
         for name, extra in extra_times(times).items():
             rows.setdefault(name, (extra, steps[-1], len(times[name]), sizes[name], peaks[name]))

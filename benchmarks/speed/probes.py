@@ -38,20 +38,24 @@ def unsampled():
     for pairs in (1, 100, 1000):
         model = stack(pairs).model()
         optimizer, differences = Idle(model.parameters(), {}), []
-        for _ in range(15):
-            plain = statistics.median(step_times(optimizer.step, 500))
+        for _ in range(60):
+            plain = statistics.median(step_times(optimizer.step, 200))
             with tempfile.TemporaryDirectory() as folder, hooklog.watch(model, folder, every=10**9, start=1):
-                differences.append(statistics.median(step_times(optimizer.step, 500)) - plain)
+                differences.append(statistics.median(step_times(optimizer.step, 200)) - plain)
         print(f"| {2 * pairs:,} | {statistics.median(differences) * 1e6:.1f} |", flush=True)
 
 
 def growth(seconds):
+    """All sizes take turns together, or the machine's drift would pass for growth."""
+    workloads = {key: stack(*key) for key in ((100, 32), (1000, 32), (100, 320), (100, 3200))}
+    tools = ("unwatched", "hooklog")
+    runs = {f"{tool} {key}": (workload, TOOLS[tool][0]) for key, workload in workloads.items() for tool in tools}
+    times, sizes, _ = take_turns(runs, CPU, seconds, 20)
     print("\n### Growth with size\n\n| workload | extra ms | MB in a sample | kB on disk for a layer |")
     print("| --- " * 4 + "|")
-    for pairs, batch in ((100, 32), (1000, 32), (100, 320), (100, 3200)):
-        workload, tools = stack(pairs, batch), {name: TOOLS[name] for name in ("unwatched", "hooklog")}
-        times, sizes, _ = take_turns(workload, tools, CPU, seconds, 20)
-        extra, size = extra_times(times)["hooklog"], sizes["hooklog"] / (2 * pairs)
+    for key, workload in workloads.items():
+        extra = extra_times({tool: times[f"{tool} {key}"] for tool in tools})["hooklog"]
+        size = sizes[f"hooklog {key}"] / (2 * key[0])
         held = bytes_in_a_sample(workload)
         print(f"| {workload.title} | {extra * 1e3:.0f} | {held / 1e6:.1f} | {size / 1e3:.2f} |", flush=True)
 

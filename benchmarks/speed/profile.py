@@ -1,10 +1,11 @@
 """Where a sampled step's extra time goes, by timers around hooklog's own parts. The timers add a little."""
 
+import gc
 import statistics
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 from hooklog.core.meters import FullMeter
@@ -28,6 +29,8 @@ PARTS = {
     "background: findings": (publisher.Publisher, "_diagnose", "background: encoding and writing"),
     "background: encoding and writing": (publisher.Publisher, "publish", None),
 }
+# They come too seldom for a median to see.
+COLLECTIONS = "Python's full garbage collections, as a mean"
 
 
 def timer(function, spent, part, enclosing):
@@ -42,7 +45,18 @@ def timer(function, spent, part, enclosing):
     return timed
 
 
-def medians(workload, steps=30):
+@contextmanager
+def timing_full_collections(spent):
+    def note(phase, details):
+        if details["generation"] == 2:
+            spent[COLLECTIONS] += time.perf_counter() * (1 if phase == "stop" else -1)
+
+    gc.callbacks.append(note)
+    yield
+    gc.callbacks.remove(note)
+
+
+def medians(workload, seconds=25):
     training, spent, rows = Training(workload, CPU), Counter(), []
     with ExitStack() as stack:
         for part, (owner, name, enclosing) in PARTS.items():
@@ -50,16 +64,19 @@ def medians(workload, steps=30):
         flush = stack.enter_context(
             watched(training.model, stack.enter_context(tempfile.TemporaryDirectory()), every=1)
         )
-        for _ in range(steps):
+        stack.enter_context(timing_full_collections(spent))
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
             spent.clear()
             training.step()
             flush()
             rows.append(spent.copy())
-    return {part: statistics.median(row[part] for row in rows) for part in PARTS}
+    parts = {part: statistics.median(row[part] for row in rows) for part in PARTS}
+    return {**parts, COLLECTIONS: statistics.mean(row[COLLECTIONS] for row in rows)}
 
 
 def profile():
     columns = {name: medians(workload) for name, workload in ANYWHERE.items()}
     print(f"\n### Profile of a sampled step on the CPU\n\n| ms | {' | '.join(columns)} |\n" + "| --- " * 5 + "|")
-    for part in PARTS:
+    for part in (*PARTS, COLLECTIONS):
         print(f"| {part} | {' | '.join(f'{column[part] * 1e3:.1f}' for column in columns.values())} |")

@@ -1,7 +1,7 @@
 """The tools that are compared. Each is a context manager around a model, and gives what ends a timed step."""
 
 import os
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 import hooklog
+from hooklog.core import kernels
 
 
 @contextmanager
@@ -75,6 +76,14 @@ def borrowing(model, folder):
 
 
 @contextmanager
+def without_kernels(model, folder):
+    with ExitStack() as stack:
+        with mock.patch.object(kernels, "reader", kernels.no_reader):
+            flush = stack.enter_context(watched(model, folder, every=1))
+        yield flush
+
+
+@contextmanager
 def torchinstruments(model, folder):
     import torchinstruments as peer
 
@@ -110,6 +119,7 @@ TOOLS = {
     "hooklog": (partial(watched, every=1), "histogram, 5 statistics, dead units, both gradient norms, findings"),
     "hooklog, borrowed writer": (borrowing, "the same, through a SummaryWriter"),
     "hooklog, every other step": (partial(watched, every=2), "the same, with hooks put on and taken off"),
+    "hooklog, no C kernels": (without_kernels, "the same, as installed with no compiler"),
     "flight recorder": (partial(watched, every=10**9, flight_recorder=50), "norms of outputs and their gradients"),
     "hooks + add_histogram": (by_hand, "histogram, both gradient norms"),
 }
