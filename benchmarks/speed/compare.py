@@ -52,19 +52,22 @@ def timed(training, finish, peak):
 
 
 def extra_times(times):
-    """The median of paired differences, for one sampled step."""
+    """For one sampled step: the median of paired differences, and half the width of its 95% interval."""
     extra = {}
     for name, own in times.items():
         differences = [mine - plain for mine, plain in zip(own, times["unwatched"])]
         if name.endswith("every other step"):
             differences = [first + second for first, second in zip(differences[::2], differences[1::2])]
-        extra[name] = statistics.median(differences)
+        differences.sort()
+        # How many of n values lie below the true median is binomial, with a deviation of √n / 2.
+        outside = max(0, round(len(differences) / 2 - 0.98 * len(differences) ** 0.5) - 1)
+        extra[name] = statistics.median(differences), (differences[-1 - outside] - differences[outside]) / 2
     return extra
 
 
 def compare(workload, device, seconds, peers):
     """The peers take their turns apart, or the others would have few rounds. Ordinary hooks cannot be compiled."""
-    groups = [({name: tool for name, tool in TOOLS.items() if not workload.compiled or name not in EAGER}, seconds, 20)]
+    groups = [({name: tool for name, tool in TOOLS.items() if not workload.compiled or name not in EAGER}, seconds, 60)]
     if peers and not workload.compiled:
         groups.append(({"unwatched": TOOLS["unwatched"], **PEERS}, seconds / 8, 4))
     rows, steps = {}, []
@@ -72,16 +75,18 @@ def compare(workload, device, seconds, peers):
         runs = {name: (workload, tool) for name, (tool, _) in tools.items()}
         times, sizes, peaks = take_turns(runs, device, group_seconds, least_rounds)
         steps.append(statistics.median(times["unwatched"]))
-        for name, extra in extra_times(times).items():
-            rows.setdefault(name, (extra, steps[-1], len(times[name]), sizes[name], peaks[name]))
+        for name, (extra, doubt) in extra_times(times).items():
+            rows.setdefault(name, (extra, doubt, steps[-1], len(times[name]), sizes[name], peaks[name]))
 
     print(f"\n### {workload.title}: {steps[0] * 1e3:.1f} ms a step\n")
     print("| tool | extra ms | step ÷ unwatched | below add_histogram | rounds | kB a step | GPU peak MB | records |")
     print("| --- " * 8 + "|")
     by_hand = rows.get("hooks + add_histogram", [0])[0]
-    for name, (extra, step, rounds, size, peak) in rows.items():
+    for name, (extra, doubt, step, rounds, size, peak) in rows.items():
         below = f"{by_hand / extra:.1f}×" if name.startswith("hooklog") and by_hand and extra > 0 else ""
-        cells = f"{extra * 1e3:.2f} | {1 + extra / step:.3f} | {below} | {rounds} | {size / 1e3:.1f}"
+        cells = (
+            f"{extra * 1e3:.1f} ± {doubt * 1e3:.1f} | {1 + extra / step:.3f} | {below} | {rounds} | {size / 1e3:.1f}"
+        )
         print(f"| {name} | {cells} | {f'{peak / 2**20:.0f}' if peak else ''} | {({**TOOLS, **PEERS})[name][1]} |")
     share = rows["hooklog, every other step"][0] / (DEFAULT_EVERY * steps[0])
     print(f"\nAt every={DEFAULT_EVERY}, samples take {share:.2%} of training time.", flush=True)

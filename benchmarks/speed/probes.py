@@ -54,7 +54,7 @@ def growth(seconds):
     print("\n### Growth with size\n\n| workload | extra ms | MB in a sample | kB on disk for a layer |")
     print("| --- " * 4 + "|")
     for key, workload in workloads.items():
-        extra = extra_times({tool: times[f"{tool} {key}"] for tool in tools})["hooklog"]
+        extra, _ = extra_times({tool: times[f"{tool} {key}"] for tool in tools})["hooklog"]
         size = sizes[f"hooklog {key}"] / (2 * key[0])
         held = bytes_in_a_sample(workload)
         print(f"| {workload.title} | {extra * 1e3:.0f} | {held / 1e6:.1f} | {size / 1e3:.2f} |", flush=True)

@@ -18,10 +18,12 @@ from torch import Tensor
 from hooklog.core import internals, kernels, layouts, on_host
 from hooklog.core.draws import Draws
 from hooklog.core.transfer import Transfer
-from hooklog.figures.readings import Data, Norm, Units, Values
+from hooklog.figures.readings import Data, Norm, Units, Values, host
 from hooklog.figures.summary import Summary
 
 SMALL = 8192
+# About how many of each unit's values are looked at first.
+_SLIVER = 32
 
 
 class Reader(Protocol):
@@ -133,6 +135,11 @@ class Measure:
     def units(self, dense: Tensor, axis: int, floor: float | None) -> Units:
         axis %= dense.dim()
         others = [other for other in range(dense.dim()) if other != axis]
+        if dense.is_cpu and axis:
+            # In a healthy layer the first examples already show every unit on.
+            examples = -(-_SLIVER * dense.shape[axis] * len(dense) // dense.numel())
+            if (high := host(self._keep(dense[:examples].amax(others)))).min() > 0:
+                return Units(high)
         if floor == 0 and not dense.is_cpu:
             return Units(self._keep(torch.linalg.vector_norm(dense, ord=math.inf, dim=others)))
         low = None if floor is None else self._keep(dense.amin(others))
