@@ -40,6 +40,6 @@ $(VENV)/.has-torch:
 	$(BIN)/pip install --quiet torch==$(TORCH)
 	touch $@
 
-$(VENV)/.has-%: $(VENV)/.has-torch setup.cfg setup.py $(wildcard hooklog/core/_kernels.[ch])
+$(VENV)/.has-%: $(VENV)/.has-torch setup.cfg setup.py $(wildcard hooklog/*/*.[ch])
 	$(BIN)/pip install --quiet torch==$(TORCH) --editable ".[$*]"
 	touch $@

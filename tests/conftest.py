@@ -30,6 +30,7 @@ def either_build(request, monkeypatch):
         from hooklog.core import kernels
 
         monkeypatch.setattr(kernels, "reader", kernels.no_reader)
+        monkeypatch.setattr("hooklog.publish.histograms.USES_KERNEL", False)
 
 
 @pytest.fixture

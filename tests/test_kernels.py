@@ -9,12 +9,13 @@ from torch import nn
 
 import hooklog
 from hooklog.core import kernels
+from hooklog.publish import histograms
 
 BLOCK = 16384
 
 
 def test_they_are_built():
-    assert kernels.ARE_BUILT, "the tests need a C compiler and Python's headers. Install them, then reinstall hooklog."
+    assert kernels.ARE_BUILT and histograms.USES_KERNEL, "install a C compiler and Python's headers, then hooklog again"
 
 
 def through(folder, *tensors, **options):
@@ -71,15 +72,43 @@ def test_no_figure_depends_on_the_number_of_threads(tmp_path):
 
 @pytest.mark.usefixtures("either_build")
 @pytest.mark.parametrize("offset", [0, 8])
-@pytest.mark.parametrize("width", [8, 300])
-def test_freed_storage_is_a_warning_and_no_crash(folder, width, offset):
-    model, flat = nn.Linear(width, width), torch.randn(offset + width * width)
-    with warns_once("not allocated"), hooklog.watch(model, folder, record=["activations", "weights"]):
-        model(torch.randn(4, width))
+@pytest.mark.parametrize(("width", "dtype"), [(8, torch.float32), (300, torch.float32), (8, torch.bfloat16)])
+def test_freed_storage_is_a_warning_and_no_crash(folder, width, dtype, offset):
+    model, flat = nn.Linear(width, width, dtype=dtype), torch.randn(offset + width * width, dtype=dtype)
+    with warns_once("storage has been freed"), hooklog.watch(model, folder, record=["activations", "weights"]):
+        model(torch.randn(4, width, dtype=dtype))
         model.weight.data = flat[offset:].view(width, width)
         flat.untyped_storage().resize_(0)
         sgd(model).step()
     assert Logged(folder)["activations/model"][0].num == 4 * width
+
+
+def awkward_draws(count):
+    """Smooth, spiky, gapped and heavy-tailed, at any size and magnitude."""
+    shapes = [
+        lambda values: values,
+        torch.relu,
+        lambda values: (3 * values).exp(),
+        lambda values: values.tan(),
+        lambda values: (values * 10 ** (2 * torch.rand(()))).round(),
+        lambda values: values[torch.randint(min(len(values), int(torch.randint(2, 200, ()))), values.shape)],
+        lambda values: values.sign() + values / 1000,
+        lambda values: values.clamp(-0.3, 1) * (torch.rand(values.shape) > 0.4),
+        lambda values: values.masked_fill(values > 1, -math.inf),
+    ]
+    for number in range(count):
+        values = shapes[number % len(shapes)](torch.randn(int(2 ** (1 + 14 * torch.rand(())))))
+        yield values * [1, 1, 1e-42, 1e30][number % 4]
+
+
+@pytest.mark.parametrize(("bins", "tails"), [(64, "fold"), (64, "keep"), (2, "fold"), (9, "fold"), (500, "fold")])
+def test_histograms_are_the_same_without_them(tmp_path, monkeypatch, bins, tails):
+    tensors, runs = tuple(awkward_draws(252)), []
+    for uses_kernel in (True, False):
+        monkeypatch.setattr(histograms, "USES_KERNEL", uses_kernel)
+        logged = tapped(tmp_path / str(uses_kernel), tensors, bins=bins, tails=tails)
+        runs.append({name: logged[f"activations/{name}"][0] for name in logged.names("activations")})
+    assert len(runs[0]) > 240 and runs[0] == runs[1]
 
 
 class Mixed(nn.Module):

@@ -51,7 +51,8 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
     packed = {name for name in wheel.root.namelist() if ".dist-info" not in name and not name.endswith("/")}
     files = (path for path in (ROOT / "hooklog").rglob("*.*") if path.suffix not in (".pyc", ".c", ".h"))
     assert packed == {path.relative_to(ROOT).as_posix() for path in files}
-    assert {f"hooklog/core/_kernels{COMPILED}", "hooklog/py.typed", "hooklog/view/dashboard/static/index.js"} <= packed
+    assert {"hooklog/py.typed", "hooklog/view/dashboard/static/index.js"} <= packed
+    assert {f"hooklog/core/_kernels{COMPILED}", f"hooklog/publish/_histograms{COMPILED}"} <= packed
     assert any(name.endswith("/LICENSE") for name in wheel.root.namelist())
 
 

@@ -12,6 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import hooklog
 from hooklog.core import kernels
+from hooklog.publish import histograms
 
 
 @contextmanager
@@ -77,10 +78,18 @@ def borrowing(model, folder):
 
 @contextmanager
 def without_kernels(model, folder):
-    with ExitStack() as stack:
+    """A watcher keeps the reader that it began with. Histograms are switched for this copy's turn alone."""
+
+    def finish():
+        flush()
+        turn.close()
+
+    with ExitStack() as stack, ExitStack() as turn:
         with mock.patch.object(kernels, "reader", kernels.no_reader):
             flush = stack.enter_context(watched(model, folder, every=1))
-        yield flush
+        numpy_alone = partial(mock.patch.object, histograms, "USES_KERNEL", False)
+        model.register_forward_pre_hook(lambda *_: turn.enter_context(numpy_alone()) or None)
+        yield finish
 
 
 @contextmanager
@@ -123,7 +132,7 @@ TOOLS = {
     "flight recorder": (partial(watched, every=10**9, flight_recorder=50), "norms of outputs and their gradients"),
     "hooks + add_histogram": (by_hand, "histogram, both gradient norms"),
 }
-EAGER = ("limit", "hooks + add_histogram")
+EAGER = ("limit", "hooklog, no C kernels", "hooks + add_histogram")
 PEERS = {
     "wandb's hooks": (wandb_hooks, "histograms of parameter gradients, not written; no activations"),
     "torchinstruments": (torchinstruments, "histograms and statistics of all modules' outputs and their gradients"),

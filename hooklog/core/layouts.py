@@ -30,6 +30,13 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested
 
 
+def require_storage(tensor: Tensor) -> None:
+    """FSDP and offloading free a tensor's storage. Most operations would then crash the process, and not raise."""
+    is_ordinary = type(tensor) in ORDINARY_TYPES and (tensor.is_cpu or tensor.is_cuda) and is_dense(tensor)
+    if is_ordinary and tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise RuntimeError("the tensor's storage has been freed")
+
+
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
     """Ragged dimensions are -1."""
     if tensor.is_nested:

@@ -109,6 +109,7 @@ class Measure:
             if reader := self.kernel_reader(tensor):
                 readings.append(reader.norm())
                 continue
+            layouts.require_storage(tensor)
             own: list[Norm] = []
             readings.append(own)
             for chunk in _chunks_of(tensor):
@@ -157,6 +158,7 @@ class _TorchReader:
     __slots__ = ("_copy", "_is_small", "_measure", "_tensor", "shape")
 
     def __init__(self, measure: Measure, tensor: Tensor) -> None:
+        layouts.require_storage(tensor)
         self._measure, self._tensor, self._is_small = measure, tensor, measure.is_small(tensor)
         has_units = tensor.dtype in layouts.PLAIN_FLOATS and layouts.is_dense(tensor)
         self.shape: tuple[int, ...] = tensor.shape if has_units else ()

@@ -14,6 +14,7 @@ from hooklog.figures.summary import Array, Summary
 
 # For each thread. A float32 sum of this many equal squares is off by up to 0.05%.
 _VALUES_IN_A_SUM = 2**19
+_FEW = 8192
 
 
 def summarize(flat: Tensor, places: Tensor) -> Summary:
@@ -42,6 +43,9 @@ def summarize(flat: Tensor, places: Tensor) -> Summary:
 
 
 def norm(flat: Tensor) -> float:
+    if flat.dtype is torch.float32 and flat.numel() <= _FEW:
+        # Squares of float32 values neither overflow nor vanish in float64.
+        return float(torch.linalg.vector_norm(flat, dtype=torch.float64))
     squares = _squares(flat)
     if 1e-24 < squares < math.inf:
         return math.sqrt(squares)

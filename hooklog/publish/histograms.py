@@ -2,6 +2,8 @@
 
 Edges are part uniform, which draws the shape, and part quantiles, which keep the cumulative share right wherever
 the values crowd. A value that repeats gets a bucket of next to no width, so a ReLU's zeros stay a spike.
+
+Float32 draws go to a twin of `_fit` in _histograms.c, where that is built. A change to the method belongs in both.
 """
 
 from collections import defaultdict
@@ -13,11 +15,19 @@ import numpy as np
 
 from hooklog.figures.summary import Array, Summary
 
+try:
+    from hooklog.publish import _histograms
+except ImportError:
+    USES_KERNEL = False
+else:
+    USES_KERNEL = True
+
 # The bulk is what lies inside these shares of either end. A tail is folded when it is this many times as wide:
 # all steps of a chart share one axis, so one far outlier would make every step a needle.
 _TAIL_SHARE = 0.005
 _FAR = 6
 _GROUP_VALUES = 2**19
+_FLOAT32 = np.dtype(np.float32)
 
 
 class Histogram(NamedTuple):
@@ -70,6 +80,9 @@ def fit_all(summaries: Sequence[Summary], bins: int, fold: bool) -> list[Histogr
             continue
         draw = summary.draw[np.isfinite(summary.draw)] if summary.nonfinite else summary.draw
         draw = draw if draw.size > 1 else np.array([summary.low, summary.high])
+        if USES_KERNEL and draw.dtype == _FLOAT32:
+            fitted[position] = _fit_in_c(draw, summary, bins, fold)
+            continue
         total += max(draw.size, 16 * bins)
         groups[draw.dtype, total // _GROUP_VALUES][position] = draw
     for group in groups.values():
@@ -80,11 +93,17 @@ def fit_all(summaries: Sequence[Summary], bins: int, fold: bool) -> list[Histogr
     return fitted
 
 
+def _fit_in_c(draw: Array, summary: Summary, bins: int, fold: bool) -> Histogram:
+    ordered, finite = draw.copy(), summary.size - summary.nonfinite
+    ordered.sort()
+    return Histogram(*_histograms.fit(ordered, summary.low, summary.high, finite, bins, fold, _TAIL_SHARE, _FAR))
+
+
 def _fit(draws: _Draws, summaries: Sequence[Summary], bins: int, fold: bool) -> list[Histogram]:
     low, high = _span(draws, fold)
     edges = np.clip(np.concatenate([_inner_edges(draws, low, high, bins), high], axis=1), low, high)
     edges.sort(axis=1)
-    edges = _without_repeats(edges, high)
+    edges = _without_repeats(edges, high) + 0.0  # which turns -0.0 into 0.0
     below = np.where(edges == high, draws.sizes, draws.count_up_to(edges))
     _widen_gaps(edges, below, draws)
     _thin(edges, below, bins)
@@ -153,7 +172,7 @@ def _thin(edges: Array, below: Array, bins: int) -> None:
     """Many spikes can take more edges than there are. The lightest neighbours then merge, many in each round."""
     places = np.arange(edges.shape[1] - 1)
     # Among equal weights every other edge goes first, so that no merged bucket grows out of turn.
-    tie_break = (places % 2 + places / len(places)) / 2
+    tie_break = (places % 2 + places / (2 * bins)) / 2
     while (excess := (edges < edges[:, -1:]).sum(axis=1) + 1 - bins).max() > 0:
         weights = below[:, 1:] + tie_break
         weights[:, 1:] -= below[:, :-2]
