@@ -18,7 +18,7 @@ default_parts = [*ANYWHERE, *(ON_A_GPU if device.type == "cuda" else ()), "unsam
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", default=default_parts, help=f"default: {' '.join(default_parts)}")
-parser.add_argument("--seconds", type=float, default=90, help="for each workload (default: 90)")
+parser.add_argument("--seconds", type=float, default=90, help="at least, for each workload (default: 90)")
 parser.add_argument("--no-peers", action="store_true", help="leave out torchinstruments and wandb")
 arguments = parser.parse_args()
 others = {

@@ -67,7 +67,8 @@ def extra_times(times):
 
 def compare(workload, device, seconds, peers):
     """The peers take their turns apart, or the others would have few rounds. Ordinary hooks cannot be compiled."""
-    groups = [({name: tool for name, tool in TOOLS.items() if not workload.compiled or name not in EAGER}, seconds, 60)]
+    tools = {name: tool for name, tool in TOOLS.items() if not workload.compiled or name not in EAGER}
+    groups = [(tools, seconds, workload.least_rounds)]
     if peers and not workload.compiled:
         groups.append(({"unwatched": TOOLS["unwatched"], **PEERS}, seconds / 8, 4))
     rows, steps = {}, []

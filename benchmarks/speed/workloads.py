@@ -15,6 +15,7 @@ class Workload:
     batch: Callable[[], tuple[torch.Tensor, torch.Tensor]]
     bfloat16: bool = False
     compiled: bool = False
+    least_rounds: int = 60
 
 
 class Training:
@@ -111,7 +112,8 @@ def mlp():
 
 
 ANYWHERE = {
-    "mlp": Workload("MLP 10-2048-2048-4, batch 256", mlp, classes(4, 256, 10)),
+    # Its steps vary by more than hooklog costs.
+    "mlp": Workload("MLP 10-2048-2048-4, batch 256", mlp, classes(4, 256, 10), least_rounds=300),
     "resnet": Workload("ResNet-20, 64×3×32×32", resnet20, classes(10, 64, 3, 32, 32)),
     "transformer": Workload("4-block transformer, width 256, 8×128 tokens", Transformer, tokens(1000, 8, 128)),
     "stack": stack(),
