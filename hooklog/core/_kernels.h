@@ -1,4 +1,4 @@
-/* The arithmetic of the C kernels, which knows neither Python nor PyTorch.
+/* The arithmetic of _kernels.c, which knows neither Python nor PyTorch.
  *
  * Sums are in double, where squares of floats neither overflow nor vanish.
  */

@@ -22,7 +22,7 @@ from hooklog.figures.records import Layer, Output
 
 _FOLD_AFTER = 256
 _MAX_NAMES = 2 * MAX_LAYERS
-_OUTPUT = Kind.OUTPUT
+_OUTPUT = Kind.OUTPUT  # quicker to look up
 
 _CHANGED_VIEW = (
     "{name} gives or takes a view that is then changed in place, and autograd keeps no gradient for such a view. "
@@ -185,7 +185,8 @@ class LayerLog:
         site, gradient, place = arrival
         # A reentrant checkpoint differentiates its recomputation in a nested backward. Any other uses the first
         # forward's graph, which has its hooks already.
-        if not self._open or -1 != site.recomputed_in == internals.backward_id() or internals.is_transformed():
+        is_own_backward = site.recomputed_in != -1 and site.recomputed_in == internals.backward_id()
+        if not self._open or is_own_backward or internals.is_transformed():
             return
         backward = self._backwards.join()
         backward.sites.append(site)

@@ -1,7 +1,7 @@
 """Reduce a tensor on the spot to a few figures and a small draw, keeping no reference to it.
 
-On a device nothing may be read: each figure stays a tensor until `Transfer` carries it over. A small tensor is
-just copied, and the background thread reduces many at once.
+On a device nothing may be read: each figure stays a tensor until `Transfer` carries it over. A small tensor that
+the C kernels cannot read is just copied, and the background thread reduces many at once.
 """
 
 import math

@@ -57,7 +57,10 @@ def norm(flat: Tensor) -> float:
 
 
 def _values_of(flat: Tensor) -> Array:
-    """Scratch copies are made in numpy. PyTorch's aligned ones fragment the heap until it holds them all."""
+    """Scratch copies are made in numpy. PyTorch's aligned ones fragment the heap until it holds them all.
+
+    `.numpy()` would forbid resizing the storage, which FSDP does.
+    """
     return np.from_dlpack(flat)
 
 
