@@ -19,7 +19,8 @@ POOLED = ["ddp", "ddp_wrapped_after_watch", "fsdp2", "fsdp2_sharded_after_watch"
 OTHERS = """
     ddp_compiled tensor_parallel_plain_outputs fsdp1 fsdp1_with_original_parameters one_and_five nan_on_the_last_rank
     flight_recorder scaler_overflow capture_on_every_rank only_rank_0_watches only_rank_0_watches_fsdp2
-    large_message only_rank_1_watches unrelated_models clock_options lagging_rank dead_rank
+    large_message only_rank_1_watches unrelated_models clock_options incident_before_an_older_sample
+    lagging_rank dead_rank
 """
 ON_FOUR = ["ddp", "fsdp2", "hsdp", "tensor_parallel", "fsdp2_with_tensor_parallel"]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "MASTER_ADDR": "127.0.0.1"}
@@ -175,7 +176,7 @@ def test_deepspeed_gives_its_layers_and_never_a_shards_norm(tmp_path, joined):
 
 def test_a_nan_on_any_rank_is_counted(two):
     assert two.logged("nan_on_the_last_rank")["activation_nonfinite/0"][1] == 2400
-    for name in ("nan_on_the_last_rank", "flight_recorder"):
+    for name in ("nan_on_the_last_rank", "flight_recorder", "incident_before_an_older_sample"):
         assert two.said(name)["result"] == [["nonfinite", "input", 1]]
 
 

@@ -25,15 +25,21 @@ class Diagnoser:
         self._on_figures: list[Rule] = [rule(limits) for rule in _RULES_ON_FIGURES]
         self._on_wiring: list[Rule] = [rule(limits) for rule in _RULES_ON_WIRING]
         self._causes = Causes()
-        self._is_nonfinite = False
+        self._nonfinite_step: int | None = None
+        """The latest step known to be non-finite, unless a later one was finite."""
         self._last_finite_step: int | None = None
+        self._last_step: int | None = None
 
     def adopt(self, finding: Finding) -> bool:
         """Take in one of the flight recorder's. False if its cause has been reported already."""
         if finding.kind == nonfinite.KIND:
-            was_nonfinite, self._is_nonfinite = self._is_nonfinite, True
-            return not was_nonfinite
-        return self._causes.adopt(finding.kind, finding.layer, finding.step) and not self._is_nonfinite
+            return self._turns_nonfinite(finding.step)
+        return self._causes.adopt(finding.kind, finding.layer, finding.step) and self._nonfinite_step is None
+
+    def _turns_nonfinite(self, step: int) -> bool:
+        known = self._nonfinite_step
+        self._nonfinite_step = step if known is None else max(known, step)
+        return known is None
 
     def examine(self, report: Report, dead_units: dict[str, float]) -> list[Finding]:
         trace = Trace(report, dead_units)
@@ -43,13 +49,17 @@ class Diagnoser:
         ]
 
     def _new_symptoms(self, trace: Trace) -> list[Symptom]:
+        was_rewound = self._last_step is not None and trace.step <= self._last_step
+        self._last_step = trace.step
         broken = nonfinite.find(trace, self._last_finite_step, self._has_flight_recorder)
         if broken is not None:
             # No other figure means anything now.
-            was_nonfinite, self._is_nonfinite = self._is_nonfinite, True
-            return [] if was_nonfinite else [broken]
+            return [broken] if self._turns_nonfinite(trace.step) else []
         if not trace.report.overflowed:
-            self._is_nonfinite, self._last_finite_step = False, trace.step
+            self._last_finite_step = trace.step
+            # Another rank's incident may come in before an older sample, which says nothing of a recovery.
+            if was_rewound or (self._nonfinite_step is not None and self._nonfinite_step <= trace.step):
+                self._nonfinite_step = None
         symptoms = [symptom for rule in self._on_figures for symptom in rule(trace)]
         mistakes = [symptom for rule in self._on_wiring for symptom in rule(trace)]
         return self._causes.new_among(symptoms, trace.step) + mistakes

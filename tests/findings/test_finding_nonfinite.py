@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from planting import Training, root_at_zero, scale_gradient
+from torch import nn
 
 import hooklog
 
@@ -101,3 +102,17 @@ def test_a_nan_backward_is_a_finding_once_no_scale_cures_it(folder):
     bad_backward(training)
     # Five halvings bring the scale below 1.
     assert training.until(60).found() == [("nonfinite", "custom", 20)]
+
+
+def test_a_run_that_is_rewound_past_a_nan_reports_the_next(folder):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    with hooklog.watch(model, folder, manual_step=True, every=1, strict=True) as watcher:
+        for last_step, broken in ((5, model[0]), (2, model[1])):
+            watcher.load_state_dict({**watcher.state_dict(), "step": 0})
+            for step in range(last_step + 1):
+                broken.bias.data.fill_(math.nan if step == last_step else 0)
+                model(torch.randn(8, 4))
+                watcher.step()
+            broken.bias.data.zero_()
+            watcher.flush()
+    assert [(finding.layer, finding.step) for finding in watcher.findings] == [("0", 5), ("1", 2)]

@@ -11,6 +11,7 @@ import time
 import warnings
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -149,6 +150,20 @@ def nan_on_the_last_rank(folder, **options):
 
 def flight_recorder(folder):
     return nan_on_the_last_rank(folder, every=50, flight_recorder=4)
+
+
+def incident_before_an_older_sample(folder):
+    """Rank 0 hears of step 1's NaN while it still waits for step 0's figures, which are finite."""
+    held, send, send_incident = [], exchange.Exchange.send, exchange.Exchange.send_incident
+
+    def send_both(self, incident):
+        send_incident(self, incident)
+        send(self, held.pop())
+
+    with mock.patch.multiple(
+        exchange.Exchange, send=lambda _, report: held.append(report) or True, send_incident=send_both
+    ):
+        return flight_recorder(folder)
 
 
 def scaler_overflow(folder):
