@@ -44,8 +44,10 @@ PARAMETER_SCALARS = (GRAD_NORM, WEIGHT_NORM, UPDATE_RATIO)
 LAYER_HISTOGRAMS = (ACTIVATIONS, INPUTS, GRAD_OUTPUTS)
 PARAMETER_HISTOGRAMS = (GRADS, WEIGHTS)
 
-# Scalars of the whole model: `overview/grad_norm` and these two.
+# Scalars of the whole model: `overview/grad_norm` and these.
 OVERVIEW = "overview"
+STEPPED_GRAD_NORM = "stepped_grad_norm"
+LOSS = "loss"
 DROPPED_STEPS = "dropped_steps"
 OVERFLOW_STEPS = "overflow_steps"
 
