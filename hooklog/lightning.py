@@ -74,6 +74,8 @@ class HookLogCallback(TrainerAdapter, Callback):
         # Lightning logs at steps 49, 99, ... Samples go there wherever that puts a loss beside each of them.
         shift = int(interval > 1 and every % interval == 0)
         steps = Steps(Ends.TRAINER, every=every, shift=shift, in_training_step=_training_step_test(pl_module))
+        if _logged_step(trainer):
+            self._go_on()
         self._open(pl_module, lambda: _writer_of(trainer), steps, trainer.optimizers)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:

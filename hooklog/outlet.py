@@ -1,14 +1,14 @@
 """The hand-over from the training thread to the background one."""
 
-import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from hooklog import tags
 from hooklog.config import Config, Thresholds
 from hooklog.core import internals, topology
+from hooklog.documents import Finding
 from hooklog.figures.records import Snapshot
 from hooklog.figures.reduction import reduce
 from hooklog.findings.flight import FlightLog
@@ -33,14 +33,16 @@ class Outlet:
     ) -> None:
         self._problems, self._on_incident = problems, on_incident
         rank, _ = topology.rank_and_world()
-        sink = None if rank else Sink(destination, problems)
-        self.log_dir = None if sink is None else sink.folder.location
-        self.holds_earlier_steps = sink is not None and sink.folder.mentions(
-            tags.tag(tags.TEXT, tags.FORMAT, config.tag_prefix)
-        )
+        self._config = config
+        mark = tags.tag(tags.TEXT, tags.FORMAT, config.tag_prefix)
+        sink = None if rank else Sink(destination, problems, mark)
+        self._folder = None if sink is None else sink.folder
+        self.holds_earlier_steps = sink is not None and sink.holds_earlier_steps
         self._worker = worker = Worker(problems)
         self.publisher = Publisher(config, sink, problems, lambda: worker.is_awaited)
-        self._flight = FlightLog(config.flight_recorder, config.thresholds or Thresholds())
+        self._flight = self._new_flight_log()
+        self._last_steps: dict[bool, int] = {}
+        """Of samples, and of the flight recorder."""
         self._kind = f"{config.tag_prefix}/{model_name}"
         self._has_joined = False
         self._last_dropped = 0
@@ -48,17 +50,38 @@ class Outlet:
         with problems.guard("joining the other ranks"):
             self._join_ranks()
 
+    @property
+    def log_dir(self) -> str | None:
+        return None if self._folder is None else self._folder.location
+
+    def continues(self, earlier: "Outlet") -> bool:
+        """Whether this one adds to the same curves. Only rank 0 knows its folder, and all ranks must agree."""
+        if self._config.tag_prefix != earlier._config.tag_prefix:
+            return False
+        if self._folder is None or earlier._folder is None or topology.rank_and_world()[1] > 1:
+            return True
+        return self._folder.identity == earlier._folder.identity
+
+    def _new_flight_log(self) -> FlightLog:
+        return FlightLog(self._config.flight_recorder, self._config.thresholds or Thresholds())
+
+    def restart(self, step: int, loaded: Sequence[Finding] = ()) -> None:
+        """Training goes on from `step`, which may lie before steps that have been submitted."""
+        self._flight, self._last_steps = self._new_flight_log(), {}
+        self._last_dropped = min(self._last_dropped, step)
+        self._worker.submit(partial(self.publisher.restart, step, loaded))
+
     def _join_ranks(self) -> None:
         """Also tried at each sample, since `watch` may come before the process group."""
         if self._has_joined or not topology.is_distributed():
             return
         self._has_joined = True
         rank, self.publisher.world = topology.rank_and_world()
-        if rank and self.log_dir is not None:
-            self.log_dir = None
+        if rank and self._folder is not None:
+            self._folder = None
             self.publisher.give_up_sink()
         _watchers_made[self._kind] += 1
-        key = f"hooklog/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{self._kind}/{_watchers_made[self._kind]}"
+        key = f"hooklog/{self._kind}/{_watchers_made[self._kind]}"
         if internals.default_store is not None:
             self.publisher.exchange = Exchange(
                 internals.default_store(), key, rank, self.publisher.world, self._problems
@@ -74,6 +97,11 @@ class Outlet:
 
     def submit(self, snapshot: Snapshot) -> None:
         self._join_ranks()
+        if not snapshot.facts.label:
+            step = snapshot.facts.step
+            if step < self._last_steps.get(snapshot.is_flight, step):
+                self.restart(step)  # the user's own counter has gone back
+            self._last_steps[snapshot.is_flight] = step
         if not snapshot.is_flight:
             self._send_dropped()
             self._worker.submit(partial(self.publisher.publish, snapshot), snapshot.size_in_bytes())

@@ -4,6 +4,7 @@ An adapter only says where steps begin and end. In a plain loop the optimizer sa
 """
 
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -28,6 +29,8 @@ from hooklog.publish.sink import check_destination
 from hooklog.publish.worker import is_background
 
 STATE_VERSION = 1
+# By model. Watching one again, into the same folder, goes on with its steps.
+_latest: "weakref.WeakValueDictionary[int, Session]" = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -73,12 +76,16 @@ class Session:
         self._captured: tuple[int, set[str]] = (-1, set())
         self._gradient_mark: tuple[int, int] | None = None
 
+        earlier, _latest[id(model)] = _latest.get(id(model)), self
+        replaces = earlier is not None and earlier.is_open and self.outlet.continues(earlier.outlet)
         lifetime.end_session_of(model)
         lifetime.begin(model, self)
         self._recorder.start()
         updates.listen(self)
         if steps.ends is not Ends.TRAINER:
             self.begin_step(steps.first)
+            if earlier is not None and replaces and not steps.first and steps.counter is None:
+                self.load_state_dict(earlier.state_dict())
         problems.deliver()
 
     # Steps.
@@ -134,11 +141,12 @@ class Session:
         self._step_is_open = False
         if self._may_overwrite:
             self._may_overwrite = False
-            if self.step == 0:
+            if self.step == (self._steps.first if self._steps.ends is Ends.TRAINER else 0):
                 self.problems.warn(
                     "overwrite",
-                    f"{self.outlet.log_dir} already holds steps, and this run starts from 0, so TensorBoard will hide "
-                    "them. To resume, pass step= or call load_state_dict(). For a new run, use a new folder.",
+                    f"{self.outlet.log_dir} already holds steps, and this run starts from {self.step}, so "
+                    "TensorBoard will hide them. To resume, pass step=, call load_state_dict() or give the Trainer a "
+                    "checkpoint. For a new run, use a new folder.",
                 )
         if not self._stepper.is_idle:
             self._timed("finishing a sample", self._stepper.end, self.step)
@@ -256,11 +264,13 @@ class Session:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         publisher = self.outlet.publisher
         publisher.dropped, publisher.overflows = state["dropped_steps"], state["overflow_steps"]
-        publisher.findings[:] = [Finding(**fields) for fields in state["findings"]]
+        publisher.findings[:] = loaded = [Finding(**fields) for fields in state["findings"]]
         if self.is_open and self._steps.ends is not Ends.TRAINER:
             self._stepper.discard()
             self._schedule.restart()
             self._step_is_open = False
+            self._hand_over(wait=True)
+            self.outlet.restart(state["step"], loaded)
             self.begin_step(state["step"])
 
     # The end.

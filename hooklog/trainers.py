@@ -50,6 +50,11 @@ class TrainerAdapter:
             return dict(self._state)
         return {} if self._session is None else self._session.state_dict()
 
+    def _go_on(self) -> None:
+        """For a fit that continues the last one with no checkpoint in between."""
+        self._close()
+        self._restore(self._saved_state())
+
     def _restore(self, state: Mapping[str, Any]) -> None:
         if state:
             check_state(state)

@@ -49,7 +49,7 @@ class HookLogCallback(TrainerAdapter, TrainerCallback):
         self._open(
             kwargs["model"],
             lambda: writer or _folder(args, resumed),
-            Steps(Ends.TRAINER, every=every),
+            Steps(Ends.TRAINER, first=1, every=every),
             optimizers,
         )
 

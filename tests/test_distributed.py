@@ -16,6 +16,7 @@ import hooklog
 
 LAYERS = {"0", "1", "2", "3", "4"}
 POOLED = ["ddp", "ddp_wrapped_after_watch", "fsdp2", "fsdp2_sharded_after_watch", "tensor_parallel"]
+POOLED += ["slow_to_start", "elastic_restart"]
 OTHERS = """
     ddp_compiled tensor_parallel_plain_outputs fsdp1 fsdp1_with_original_parameters one_and_five nan_on_the_last_rank
     flight_recorder scaler_overflow capture_on_every_rank only_rank_0_watches only_rank_0_watches_fsdp2

@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from support import Logged, has_hooks, sgd, unit, x
+from support import Logged, has_hooks, sgd, unit, warns_once, x
 
 import hooklog
 from hooklog.transformers import HookLogCallback
@@ -67,6 +67,23 @@ def test_resuming_goes_on_in_the_same_folder():
     trainer_for(second, **options).train(resume_from_checkpoint=True)
     assert first.watcher.log_dir == second.watcher.log_dir and Path(first.watcher.log_dir).parent == Path("out/runs")
     assert hooklog.read("out").steps == [1, 2, 4, 6]
+
+
+def test_training_again_into_the_same_folder_warns(monkeypatch, folder):
+    monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", folder)
+    trainer = trainer_for(HookLogCallback(), max_steps=2)
+    trainer.train()
+    with warns_once("starts from 1"):
+        trainer.train()
+
+
+def test_training_again_with_no_folder_given_keeps_both_runs():
+    callback, folders = HookLogCallback(), []
+    trainer = trainer_for(callback, max_steps=2, report_to="none")
+    for _ in range(2):
+        trainer.train()
+        folders.append(callback.watcher.log_dir)
+    assert folders[0] != folders[1] and [hooklog.read(folder).steps for folder in folders] == [[1, 2], [1, 2]]
 
 
 def test_watch_under_the_trainer(folder):

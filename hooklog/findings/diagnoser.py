@@ -28,7 +28,6 @@ class Diagnoser:
         self._nonfinite_step: int | None = None
         """The latest step known to be non-finite, unless a later one was finite."""
         self._last_finite_step: int | None = None
-        self._last_step: int | None = None
 
     def adopt(self, finding: Finding) -> bool:
         """Take in one of the flight recorder's. False if its cause has been reported already."""
@@ -49,8 +48,6 @@ class Diagnoser:
         ]
 
     def _new_symptoms(self, trace: Trace) -> list[Symptom]:
-        was_rewound = self._last_step is not None and trace.step <= self._last_step
-        self._last_step = trace.step
         broken = nonfinite.find(trace, self._last_finite_step, self._has_flight_recorder)
         if broken is not None:
             # No other figure means anything now.
@@ -58,7 +55,7 @@ class Diagnoser:
         if not trace.report.overflowed:
             self._last_finite_step = trace.step
             # Another rank's incident may come in before an older sample, which says nothing of a recovery.
-            if was_rewound or (self._nonfinite_step is not None and self._nonfinite_step <= trace.step):
+            if self._nonfinite_step is not None and self._nonfinite_step <= trace.step:
                 self._nonfinite_step = None
         symptoms = [symptom for rule in self._on_figures for symptom in rule(trace)]
         mistakes = [symptom for rule in self._on_wiring for symptom in rule(trace)]

@@ -13,6 +13,11 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from hooklog.publish.event_file import framed
 
 
+def can_carry(writer: Any) -> bool:
+    """Only torch's takes TensorBoard's own events. The thread of tensorboardX's would die of one."""
+    return any(base.__module__.startswith("torch.") for base in type(writer._get_file_writer()).__mro__)
+
+
 def write(writer: Any, events: Sequence[bytes]) -> None:
     file_writer = writer.file_writer
     background = getattr(getattr(file_writer, "event_writer", None), "_async_writer", None)

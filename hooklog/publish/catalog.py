@@ -18,6 +18,7 @@ class Catalog:
         self._optimizers: list[str] = []
         self._texts: dict[str, str] = {}
         self._unwritten: dict[str, None] = {}
+        self._finding_steps: dict[str, int] = {}
         version = {"version": documents.FORMAT_VERSION, "hooklog": VERSION, "prefix": self._prefix}
         self._set(tags.FORMAT, version)
         options = {option.name: _plain(getattr(config, option.name)) for option in dataclasses.fields(config)}
@@ -67,7 +68,16 @@ class Catalog:
         self._layers = {name: self._layers[name] for name in order}
 
     def add_finding(self, finding: Finding) -> None:
-        self._keep(tags.finding_tag(finding.kind, finding.layer, self._prefix), documents.encode_finding(finding))
+        tag = tags.finding_tag(finding.kind, finding.layer, self._prefix)
+        if tag not in self._texts:
+            self._finding_steps[tag] = finding.step
+            self._keep(tag, documents.encode_finding(finding))
+
+    def restart(self, step: int) -> None:
+        """Readers take a new format document, and the sample after it, as the start of a resumed run."""
+        for tag in [tag for tag, since in self._finding_steps.items() if since >= step]:
+            del self._finding_steps[tag], self._texts[tag]
+        self.mark_lost()
 
     def _set(self, document: str, fields: dict[str, Any]) -> None:
         self._keep(tags.tag(tags.TEXT, document, self._prefix), documents.encode(document, fields))

@@ -2,6 +2,7 @@
 
 SummaryWriter checksums in pure Python with the GIL held, and dies for good at its first fault. This one uses
 a C checksum, buffers nothing, and starts a new file after a fault, since records after a torn one are unreadable.
+On a store that cannot append, each write is a file of its own, named as a part of the first.
 """
 
 import contextlib
@@ -11,12 +12,13 @@ import socket
 import struct
 import threading
 import time
+import weakref
 from collections.abc import Sequence
 
 import google_crc32c
 from tensorboard.compat.proto import event_pb2
 
-from hooklog.publish.folders import Folder
+from hooklog.publish.folders import PART, Folder
 
 _serial = itertools.count()
 
@@ -30,7 +32,7 @@ class EventFile:
         """Goes up whenever what was written before may be out of reach."""
         self._name: str | None = None
         self._lock = threading.Lock()
-        self._users = 0
+        self._parts = 0
 
     def has_vanished(self) -> bool:
         with self._lock:
@@ -45,18 +47,23 @@ class EventFile:
             is_new = self._name is None
             if self._name is None:
                 # TensorBoard reads files in the order of their names.
-                self._name = f"events.out.tfevents.{int(time.time()):010d}.{_this_process()}.hooklog{next(_serial):06d}"
+                self._name = f"events.out.tfevents.{int(time.time()):010d}.{this_process()}.hooklog{next(_serial):06d}"
+            name = self._name
+            if not (is_new or self.folder.can_append):
+                self._parts += 1
+                name = f"{name}{PART}{self._parts:09d}"
+            if is_new or name != self._name:
                 header = event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2")
                 data = framed(header.SerializeToString()) + data
             try:
                 if is_new:
                     self.folder.create()
-                self.folder.append(self._name, data)
+                self.folder.append(name, data)
             except Exception:
                 if is_new:
                     # A disk that stays full must not collect an empty file for every sample.
                     with contextlib.suppress(Exception):
-                        self.folder.remove(self._name)
+                        self.folder.remove(name)
                 self._give_up()
                 raise
 
@@ -64,22 +71,15 @@ class EventFile:
         self._name = None
         self.generation += 1
 
-    def release(self) -> None:
-        with _registry_lock:
-            self._users -= 1
-            if not self._users and _open_files.get(self.folder.identity) is self:
-                del _open_files[self.folder.identity]
 
-
-_open_files: dict[str, EventFile] = {}
+# Held weakly, so that closing takes no lock that an interrupted `watch` could be holding.
+_open_files: weakref.WeakValueDictionary[str, EventFile] = weakref.WeakValueDictionary()
 _registry_lock = threading.RLock()
 
 
 def share(folder: Folder) -> EventFile:
     with _registry_lock:
-        file = _open_files.setdefault(folder.identity, EventFile(folder))
-        file._users += 1
-        return file
+        return _open_files.setdefault(folder.identity, EventFile(folder))
 
 
 def _forget_in_child() -> None:
@@ -92,7 +92,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_in_child)
 
 
-def _this_process() -> str:
+def this_process() -> str:
     return f"{socket.gethostname()}.{os.getpid()}"
 
 

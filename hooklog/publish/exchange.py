@@ -2,18 +2,23 @@
 
 A collective on the training's group from one rank alone corrupts the others' gradients, and a new group would
 need every rank to call `watch`. The store needs neither: a rank registers, then leaves numbered messages.
+
+A store can outlive an elastic restart, and nodes do not agree on the number of restarts. So each rank registers
+an address that no earlier process had, and leaves its messages there.
 """
 
 import pickle
 import time
+import uuid
 import zlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from hooklog.figures.records import Report
 from hooklog.problems import Problems
+from hooklog.publish.ranks import expected_ranks
 
 WAIT_SECONDS = 10.0
 _UNREAD_BYTES = 64 * 2**20
@@ -32,8 +37,11 @@ def unpack(data: bytes) -> Any:
 
 @dataclass
 class _Inbox:
+    address: str | None = None
+    """None until the rank has registered."""
     reports: deque[Report] = field(default_factory=lambda: deque(maxlen=64))
     next_number: int = 0
+    next_incident: int = 0
     closed: bool = False
     silent: bool = False
     """It let a wait run out, and is not waited for again until it speaks."""
@@ -44,13 +52,17 @@ class Exchange:
         # The original keeps rank 0's server alive. A blocking call on it would stall the user's threads.
         self._original, self._store = store, store.clone()
         self._key, self.rank, self.world, self._problems = key, rank, world, problems
-        self._inboxes: dict[int, _Inbox] = {}
+        self._inboxes = {other: _Inbox() for other in range(1, world)} if rank == 0 else {}
         self._unread: deque[tuple[str, int]] = deque()
-        self._sent = self._incidents_read = 0
-        self._store.append(f"{key}/members", f"{rank} ")
+        self._sent = self._incidents_sent = 0
+        self._address = f"{key}/{uuid.uuid4().hex}"
+        self._store.set(f"{key}/rank/{rank}", self._address)
 
-    def members(self) -> set[int]:
-        return set(map(int, self._store.get(f"{self._key}/members").split()))
+    def _take_registrations(self, ranks: Iterable[int]) -> None:
+        """A registration is removed once it is read, so that a later attempt cannot take it for its own."""
+        for rank in ranks:
+            if self._store.check([key := f"{self._key}/rank/{rank}"]):
+                self._inboxes[rank] = _Inbox(self._pop(key).decode())
 
     def send(self, report: Report) -> bool:
         """False if it had to be dropped."""
@@ -63,7 +75,7 @@ class Exchange:
         return True
 
     def _post(self, message: Report | None) -> None:
-        data, key = pack(message), f"{self._key}/{self.rank}/{self._sent}"
+        data, key = pack(message), f"{self._address}/{self._sent}"
         self._put(key, data)
         self._sent += 1
         self._unread.append((key, len(data)))
@@ -73,19 +85,26 @@ class Exchange:
             return
         try:
             self._post(None)
-            if 0 not in self.members():
+            if not self._hears_of_rank_0():
                 self._problems.warn("no rank 0", "only rank 0 writes, and it did not call watch. Nothing was written.")
         except RuntimeError:
             pass  # rank 0 has taken the store with it, so it is not waiting
 
+    def _hears_of_rank_0(self) -> bool:
+        deadline = time.monotonic() + WAIT_SECONDS
+        while not (is_there := self._store.check([f"{self._key}/rank/0"])) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return bool(is_there)
+
     def collect(self, own: Report, is_hurried: Callable[[], bool]) -> dict[int, Report]:
         """The other ranks' reports of the same step, as far as they come in time."""
-        if len(self._inboxes) < self.world - 1:
-            for rank in self.members() - {0}:
-                self._inboxes.setdefault(rank, _Inbox())
         found: dict[int, Report] = {}
+        expected = expected_ranks(own, self.world)
         waiting, began, pause = list(self._inboxes), time.monotonic(), 0.001
         while True:
+            # A rank that has sent nothing yet may be slow to start, or be known by a dead attempt's address.
+            self._take_registrations([rank for rank in waiting if not self._inboxes[rank].next_number])
+            waiting = [rank for rank in waiting if self._inboxes[rank].address or rank in expected]
             waiting = [rank for rank in waiting if self._still_awaited(rank, own, found)]
             # On a device, ranks may hand a step over a boundary apart.
             patience = WAIT_SECONDS if is_hurried() else max(WAIT_SECONDS, 3 * own.facts.seconds)
@@ -109,12 +128,12 @@ class Exchange:
                     return False
             if any(report.facts.step > step + (report.facts.label != label) for report in inbox.reports):
                 return False
-            if not self._fetch(rank, inbox):
+            if not self._fetch(inbox):
                 return not (inbox.closed or inbox.silent)
 
-    def _fetch(self, rank: int, inbox: _Inbox) -> bool:
-        message = self._take(f"{self._key}/{rank}/{inbox.next_number}")
-        if message is None:
+    def _fetch(self, inbox: _Inbox) -> bool:
+        message = inbox.address and self._take(f"{inbox.address}/{inbox.next_number}")
+        if not message:
             return False
         inbox.next_number, inbox.silent = inbox.next_number + 1, False
         report = unpack(message)
@@ -143,12 +162,14 @@ class Exchange:
         return data
 
     def send_incident(self, incident: object) -> None:
-        number = self._store.add(f"{self._key}/incidents", 1) - 1
-        self._put(f"{self._key}/incident/{number}", pack(incident))
+        self._put(f"{self._address}/incident/{self._incidents_sent}", pack(incident))
+        self._incidents_sent += 1
 
     def collect_incidents(self) -> list[Any]:
+        self._take_registrations([rank for rank, inbox in self._inboxes.items() if not inbox.next_number])
         incidents = []
-        while (data := self._take(f"{self._key}/incident/{self._incidents_read}")) is not None:
-            self._incidents_read += 1
-            incidents.append(unpack(data))
+        for inbox in self._inboxes.values():
+            while inbox.address and (data := self._take(f"{inbox.address}/incident/{inbox.next_incident}")):
+                inbox.next_incident += 1
+                incidents.append(unpack(data))
         return incidents

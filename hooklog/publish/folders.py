@@ -1,27 +1,45 @@
 """A run's folder: on a local disk, or anywhere that fsspec reaches."""
 
+import contextlib
 import os
+import re
 import shlex
 import sys
 import tempfile
 import time
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from hooklog.errors import ConfigError
 
 _SNIFFED_BYTES = 4 * 2**20
+# Object stores only pretend to append: gs:// replaces the object, and s3:// uploads it again.
+_STORES_THAT_APPEND = ("memory", "sftp", "ssh", "smb", "hdfs")
+PART = ".part"
+"""In the name of a file that only continues another, where a store cannot append."""
 
 
 class Folder:
     def __init__(self, location: str) -> None:
-        self.location = location
+        self._given = location
         self._remote: Any = None
+        self.can_append = True
         if "://" in location and not location.startswith("file://"):
             self._remote, self._path = _open_remote(location)
             self.identity = location.rstrip("/")
+            self.can_append = location.partition("://")[0] in _STORES_THAT_APPEND
         else:
             # Absolute, so that a later chdir does not move the run.
-            self.identity = self._path = os.path.realpath(os.path.expanduser(location.removeprefix("file://")))
+            self.identity = self._path = _resolved(location)
+
+    @property
+    def location(self) -> str:
+        """As the user spelled it, for as long as that leads here."""
+        try:
+            return self._given if self._remote is not None or _resolved(self._given) == self._path else self._path
+        except OSError:  # the working directory has been deleted
+            return self._path
 
     def check_writable(self) -> None:
         try:
@@ -39,7 +57,7 @@ class Folder:
         (self._remote or os).makedirs(self._path, exist_ok=True)
 
     def append(self, name: str, data: bytes) -> None:
-        with self._open(name, "ab") as file:
+        with self._open(name, "ab" if self.can_append else "wb") as file:
             file.write(data)
 
     def remove(self, name: str) -> None:
@@ -48,20 +66,36 @@ class Folder:
     def still_holds(self, name: str) -> bool:
         return bool((os.path if self._remote is None else self._remote).exists(f"{self._path}/{name}"))
 
-    def mentions(self, text: str) -> bool:
-        """Whether the start of an event file here holds this text."""
+    def event_files(self) -> dict[str, int]:
+        """Their sizes, by name. A file's later parts count as its own."""
         try:
-            paths = os.listdir(self._path) if self._remote is None else self._remote.ls(self._path, detail=False)
-            for name in (path.rpartition("/")[2] for path in paths if "tfevents" in path):
-                with self._open(name, "rb") as file:
-                    if text.encode() in file.read(_SNIFFED_BYTES):
-                        return True
+            if self._remote is None:
+                found = {file.name: file.stat().st_size for file in os.scandir(self._path) if "tfevents" in file.name}
+            else:
+                self._remote.invalidate_cache(self._path)
+                found = {file["name"].rpartition("/")[2]: file["size"] for file in self._remote.ls(self._path, True)}
         except OSError:
-            pass  # only a warning depends on this
+            return {}  # only warnings depend on this
+        sizes: Counter[str] = Counter()
+        for name, size in found.items():
+            if "tfevents" in name:
+                sizes[re.sub(rf"{re.escape(PART)}\d+$", "", name)] += size
+        return sizes
+
+    def mentions(self, text: str, names: Iterable[str]) -> bool:
+        """Whether the start of one of these files holds this text."""
+        for name in names:
+            with contextlib.suppress(OSError), self._open(name, "rb") as file:
+                if text.encode() in file.read(_SNIFFED_BYTES):
+                    return True
         return False
 
     def _open(self, name: str, mode: str) -> Any:
         return (open if self._remote is None else self._remote.open)(f"{self._path}/{name}", mode)
+
+
+def _resolved(location: str) -> str:
+    return os.path.realpath(os.path.expanduser(location.removeprefix("file://")))
 
 
 def announced_run_folder(parent: str = "runs") -> str:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from hooklog import tags
 from hooklog.config import Config
@@ -29,8 +29,7 @@ class Publisher:
         """Only rank 0 has a sink."""
         self._config, self._sink, self._problems, self._is_hurried = config, sink, problems, is_hurried
         self._catalog = Catalog(config)
-        thresholds = config.thresholds
-        self._diagnoser = None if thresholds is None else Diagnoser(thresholds, bool(config.flight_recorder))
+        self._diagnoser = self._new_diagnoser()
         self._generation: int | None = None
         self._counted = (-1, 0)
         self._flight_written = -1
@@ -38,7 +37,24 @@ class Publisher:
         self.exchange: Exchange | None = None
         self.dropped = self.overflows = 0
         self.findings: list[Finding] = []
+        self._abandoned: list[Finding] = []
         self.unannounced: deque[Finding] = deque()
+
+    def _new_diagnoser(self) -> Diagnoser | None:
+        thresholds = self._config.thresholds
+        return None if thresholds is None else Diagnoser(thresholds, bool(self._config.flight_recorder))
+
+    def restart(self, step: int, loaded: Sequence[Finding]) -> None:
+        """Training goes on from `step`. What was learnt from that step or a later one no longer holds.
+
+        Findings that the user has `loaded` stay in the watcher's list, but those of such steps hide no new one.
+        """
+        self._abandoned = [finding for finding in loaded if finding.step >= step]
+        self.findings[:] = [finding for finding in self.findings if finding.step < step] + self._abandoned
+        self._catalog.restart(step)
+        self._diagnoser = self._new_diagnoser()
+        self._flight_written = min(self._flight_written, step - 1)
+        self._counted = (step, self._counted[1])
 
     def publish(self, snapshot: Snapshot) -> None:
         facts = snapshot.facts
@@ -89,10 +105,16 @@ class Publisher:
 
     def _announce(self, finding: Finding) -> None:
         finding = Finding(finding.kind, self._config.tag_prefix + finding.layer, finding.step, finding.message)
-        if all((known.kind, known.layer) != (finding.kind, finding.layer) for known in self.findings):
+        known = next((old for old in self.findings if (old.kind, old.layer) == (finding.kind, finding.layer)), None)
+        if known is not None and known in self._abandoned:
+            self._abandoned.remove(known)
+            self.findings.remove(known)
+            known = None
+        # One that came with a checkpoint is no news, but this folder may not have it.
+        self._catalog.add_finding(known or finding)
+        if known is None:
             self.findings.append(finding)
             self.unannounced.append(finding)
-            self._catalog.add_finding(finding)
             logger.warning("hooklog: %s", finding)
 
     def publish_incident(self, incident: Incident) -> None:

@@ -75,6 +75,11 @@ def pool(reports: dict[int, Report], world: int, most: int | None, problems: Pro
     return pooled
 
 
+def expected_ranks(own: Report, world: int) -> frozenset[int]:
+    """The ranks that hold a part of this model's figures."""
+    return frozenset(range(world)) if own.facts.tensor_parallel else own.facts.peers or frozenset({0})
+
+
 def _tables(report: Report) -> tuple[dict[Channel, dict[str, Any]], ...]:
     return report.values, report.norms, report.units
 
@@ -105,8 +110,7 @@ def _name_what_is_missing(
     own: Report, present: set[int], world: int, incomplete: list[str], problems: Problems
 ) -> None:
     facts = own.facts
-    expected = set(range(world)) if facts.tensor_parallel else facts.peers or {0}
-    if absent := sorted(expected - present):
+    if absent := sorted(expected_ranks(own, world) - present):
         problems.warn(
             "absent ranks",
             f"rank {listed(absent, 8)} sent nothing for step {facts.step}: it does not watch, samples other steps, "

@@ -16,9 +16,15 @@ def check_destination(destination: object) -> None:
         raise checks.refuse("writer", destination, "a SummaryWriter, a folder or a URL")
 
 
+def _is_original(name: str) -> bool:
+    """A writer's names end in a counter, and a backup's in `.bak` or the like."""
+    return name.startswith("events.") and name[-1].isdigit()
+
+
 class Sink:
-    def __init__(self, destination: Any, problems: Problems) -> None:
-        self._problems = problems
+    def __init__(self, destination: Any, problems: Problems, mark: str) -> None:
+        """`mark` is text that every earlier or rival writer of the same tags has put in its file."""
+        self._problems, self._mark = problems, mark
         self._writer: Any = None
         self._file: event_file.EventFile | None = None
         if destination is None:
@@ -28,8 +34,24 @@ class Sink:
             self.folder.check_writable()
             self._file = event_file.share(self.folder)
         else:
-            self._writer = destination
             self.folder = Folder(os.fspath(destination._get_file_writer().get_logdir()))
+            if self.folder.can_append and borrowed.can_carry(destination):
+                self._writer = destination
+            else:
+                self._use_own_file()
+        self._found = self.folder.event_files()
+        self._has_written = False
+        self.holds_earlier_steps = self.folder.mentions(mark, self._found)
+
+    def _look_for_a_rival(self) -> None:
+        changed = (name for name, size in self.folder.event_files().items() if size != self._found.get(name))
+        others = [name for name in changed if f".{event_file.this_process()}." not in name and _is_original(name)]
+        if self.folder.mentions(self._mark, others):
+            self._problems.warn(
+                "rival",
+                f"another process is writing the same tags to {self.folder.location}, so one run will hide the other. "
+                "Give each job a folder of its own.",
+            )
 
     def generation(self) -> int:
         """Changes whenever the next write starts a new file."""
@@ -51,6 +73,9 @@ class Sink:
 
     def write(self, events: Sequence[bytes]) -> None:
         """When this returns the events are on disk."""
+        if not self._has_written:
+            self._has_written = True
+            self._look_for_a_rival()
         if self._file is not None:
             self._file.write(events)
             return
@@ -67,6 +92,6 @@ class Sink:
         self._writer, self._file = None, event_file.share(self.folder)
 
     def close(self) -> None:
-        if self._file is not None:
-            self._file.release()
         self._writer = self._file = None
+        if self._has_written:
+            self._look_for_a_rival()

@@ -1,13 +1,16 @@
 """The background thread and its queue."""
 
+import contextlib
 import queue
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 from hooklog.problems import Problems
 
 STALL_SECONDS = 15.0
+_POLLS = 100
 _THREAD_NAME = "hooklog"
 
 
@@ -37,13 +40,16 @@ class Worker:
         """Wait for all tasks, for as long as they make progress."""
         if is_background():
             return  # the collector freed a model on this thread
-        done = threading.Event()
-        self.submit(done.set)
-        self.is_awaited = True
+        # Not an Event: a signal handler that closes could interrupt a wait while it holds the Event's lock.
+        done: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.submit(partial(done.put, None))
+        was_awaited, self.is_awaited = self.is_awaited, True
         try:
-            while not done.is_set():
+            while True:
                 before = self._finished
-                if not done.wait(1 if self._stalled_at == before else STALL_SECONDS) and self._finished == before:
+                if self._arrives(done, 1 if self._stalled_at == before else STALL_SECONDS):
+                    return
+                if self._finished == before:
                     self._stalled_at = before
                     self._problems.warn(
                         "stalled",
@@ -52,7 +58,16 @@ class Worker:
                     )
                     return
         finally:
-            self.is_awaited = False
+            self.is_awaited = was_awaited
+
+    def _arrives(self, done: queue.SimpleQueue[None], seconds: float) -> bool:
+        # After a close from a signal handler, the thread has ended and takes no more tasks.
+        for _ in range(_POLLS):
+            with contextlib.suppress(queue.Empty):
+                if self._thread.is_alive():
+                    done.get(timeout=seconds / _POLLS)
+                return True
+        return False
 
     def stop(self) -> None:
         self._tasks.put(None)

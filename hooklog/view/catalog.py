@@ -1,18 +1,16 @@
 """What a run holds and in which order, from its documents and tag names. Both readers share it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Any
 
 from hooklog import documents, tags
 from hooklog.documents import Finding
 from hooklog.errors import RunError
+from hooklog.metrics import Metric, menu_order
 from hooklog.version import VERSION
-from hooklog.view.metrics import Metric, menu_order, parse_metric
-
-Fields = dict[str, Any]
+from hooklog.view.owners import Fields, Owner, entries
 
 _GRADIENT_NORMS = (tags.GRAD_NORM, tags.GRAD_OUTPUT_NORM)
 
@@ -23,6 +21,7 @@ class Layer:
     class_name: str | None = None
     shape: list[int] | None = None
     ranks: list[int] | None = None
+    prefix: str = ""
 
 
 @dataclass(frozen=True)
@@ -30,38 +29,43 @@ class Parameter:
     name: str
     layer: str
     shape: list[int] | None = None
+    prefix: str = ""
 
 
 class Catalog:
-    def __init__(self, run: str, texts: Iterable[str], tag_names: Iterable[str]) -> None:
-        """`texts` are those under `hooklog/`, each tag's from oldest to latest."""
+    def __init__(self, run: str, texts: Iterable[tuple[str, Fields]], owned: Mapping[str, Owner]) -> None:
+        """`texts` are the documents with their tags, each tag's from oldest to latest. `owned` are hooklog's tags."""
         found: dict[str, list[Fields]] = defaultdict(list)
-        for fields in filter(None, map(documents.decode, texts)):
+        for _, fields in texts:
             found[str(fields["document"])].append(fields)
         _check_format(run, found[tags.FORMAT])
 
-        groups: dict[str, set[str]] = defaultdict(set)
-        for tag in tag_names:
-            group, slash, name = tag.partition("/")
-            if slash:
-                groups[group].add(name)
-        metrics = sorted(filter(None, map(parse_metric, groups)), key=menu_order)
-
-        self.metrics = {metric.name: metric for metric in metrics}
-        self.recorded = {metric.name: groups[metric.name] for metric in metrics}
+        self.owned = owned
+        self.overview = {tag: owner for tag, owner in sorted(owned.items()) if owner.metric.subject == "model"}
+        self.recorded: dict[str, set[str]] = {}
+        metrics, strays = {}, set()
+        for tag, (prefix, metric, name) in owned.items():
+            if metric.subject != "model":
+                group = tag.partition("/")[0]
+                metrics[group] = metric
+                self.recorded.setdefault(group, set()).add(name)
+                strays.add((name, metric.subject, prefix))
+        self.metrics = {metric.name: metric for metric in sorted(metrics.values(), key=menu_order)}
         self.findings = _findings(found[tags.FINDING])
+
         self.layers = {
-            entry["name"]: Layer(entry["name"], entry.get("class"), entry.get("shape"), entry.get("ranks"))
-            for entry in _entries(found[tags.LAYERS], "layers")
+            entry["name"]: Layer(entry["name"], entry.get("class"), entry.get("shape"), entry.get("ranks"), prefix)
+            for prefix, entry in _entries(found[tags.LAYERS], "layers")
         }
-        for name in self._names(of_parameters=False):
-            self.layers.setdefault(name, Layer(name))
         parameters = {
-            entry["name"]: Parameter(entry["name"], str(entry.get("layer", "")), entry.get("shape"))
-            for entry in _entries(found[tags.LAYERS], "parameters")
+            entry["name"]: Parameter(entry["name"], str(entry.get("layer", "")), entry.get("shape"), prefix)
+            for prefix, entry in _entries(found[tags.LAYERS], "parameters")
         }
-        for name in self._names(of_parameters=True):
-            parameters.setdefault(name, Parameter(name, name.rpartition(".")[0] or name))
+        for name, subject, prefix in sorted(strays):
+            if subject == "layer":
+                self.layers.setdefault(name, Layer(name, prefix=prefix))
+            else:
+                parameters.setdefault(name, Parameter(name, name.rpartition(".")[0] or name, prefix=prefix))
         self.parameters = _in_execution_order(parameters.values(), self.layers)
 
     def scalar_metric(self, name: str) -> Metric:
@@ -83,10 +87,6 @@ class Catalog:
             starved = {finding.layer for finding in self.findings if finding.kind == "no_gradient"}
             shown |= starved | {name for name, entry in self.parameters.items() if entry.layer in starved}
         return [name for name in (self.parameters if metric.of_parameters else self.layers) if name in shown]
-
-    def _names(self, of_parameters: bool) -> list[str]:
-        metrics = [metric for metric in self.metrics.values() if metric.of_parameters == of_parameters]
-        return sorted({name for metric in metrics for name in self.recorded[metric.name]})
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:
@@ -119,16 +119,15 @@ def _findings(found: list[Fields]) -> list[Finding]:
     return list(earliest.values())
 
 
-def _entries(found: list[Fields], key: str) -> Iterator[Fields]:
-    """Each model's latest list, then whatever only its writers before a resume had seen."""
+def _entries(found: list[Fields], key: str) -> Iterator[tuple[str, Fields]]:
+    """With its prefix: each model's latest list, then whatever only its writers before a resume had seen."""
     seen = set()
     latest_first = found[::-1]
     for fields in sorted(latest_first, key=lambda fields: str(fields.get("prefix", ""))):
-        listed = fields.get(key)
-        for entry in listed if isinstance(listed, list) else []:
-            if isinstance(entry, dict) and isinstance(entry.get("name"), str) and entry["name"] not in seen:
+        for entry in entries(fields, key):
+            if entry["name"] not in seen:
                 seen.add(entry["name"])
-                yield entry
+                yield str(fields.get("prefix", "")), entry
 
 
 def _in_execution_order(parameters: Iterable[Parameter], layers: Iterable[str]) -> dict[str, Parameter]:

@@ -1,5 +1,6 @@
 """Turns a run's event files into one series of points per tag."""
 
+import warnings
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
@@ -8,13 +9,16 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import HistogramProto
 from tensorboard.util.tensor_util import make_ndarray
 
-from hooklog import tags
+from hooklog import documents, tags
+from hooklog.errors import HookLogWarning
 from hooklog.view.folders import EventFile
+from hooklog.view.owners import Fields, Owner, Owners, prefix_of_document
 from hooklog.view.records import records
 
 Value = TypeVar("Value")
@@ -63,34 +67,59 @@ class Series(Generic[Value]):
         steps = self.steps
         if steps and step <= steps[-1]:
             # A resumed run replaces what it goes over again, as in TensorBoard.
-            kept = bisect_left(steps, step)
-            del steps[kept:], self.values[kept:]
+            self.cut(step)
         steps.append(step)
         self.values.append(value)
 
+    def cut(self, step: int) -> None:
+        kept = bisect_left(self.steps, step)
+        del self.steps[kept:], self.values[kept:]
+
 
 class Events:
-    """Every scalar and histogram in some event files, and hooklog's own texts."""
+    """Every scalar and histogram in some event files, and hooklog's own documents, less what a resume abandoned."""
 
     def __init__(self, files: Iterable[EventFile]) -> None:
         self.scalars: dict[str, Series[float]] = defaultdict(lambda: Series(array("d")))
         # Histograms stay serialized until they are asked for, which most never are.
         self.histograms: dict[str, Series[bytes]] = defaultdict(lambda: Series([]))
-        self.texts: dict[str, Series[str]] = defaultdict(lambda: Series([]))
+        self.texts: dict[str, Series[Fields]] = defaultdict(lambda: Series([]))
+        self.owned: dict[str, Owner] = {}
+        self._owners = Owners()
         self._plugins: dict[str, str] = {}
+        self._starting: dict[str, set[str]] = {}
+        """For each model whose writer has begun and has no sample yet, the tags that it has written."""
+        self._latest_texts: list[tuple[str, int]] = []
+        self._latest_samples: dict[str, tuple[float, str]] = {}
         for file in files:
+            self._file, self._is_hooklogs = file, file.is_named_by_hooklog
             with file.open() as stream:
                 self._add_records(records(stream, file.size, file.path))
-        self.scalars = dict(self.scalars)
-        self.histograms = dict(self.histograms)
+        self.scalars = {tag: series for tag, series in self.scalars.items() if series.steps}
+        self.histograms = {tag: series for tag, series in self.histograms.items() if series.steps}
         self.texts = dict(self.texts)
+        self.owned = {tag: owner for tag, owner in self.owned.items() if tag in self.store_of(owner)}
+
+    def store_of(self, owner: Owner) -> dict[str, Series[Any]]:
+        return self.histograms if owner.metric.kind == "histogram" else self.scalars
 
     def _add_records(self, serialized: Iterable[bytes]) -> None:
         scalars, histograms = self.scalars, self.histograms
         for record in serialized:
-            event = Event.FromString(record)
-            step = event.step
-            for value in event.summary.value:
+            try:
+                event = Event.FromString(record)
+            except DecodeError:
+                continue  # its checksum holds, so it is some other program's record
+            step, values = event.step, event.summary.value
+            if not values:
+                continue
+            if not self._is_hooklogs and not values[0].tag.startswith(f"{tags.TEXT}/"):
+                # Another writer's points under one of hooklog's tags would replace the true ones.
+                values = [value for value in values if value.tag not in self.owned]
+            elif self._starting or len(values) > 1:  # a lone value among samples is the user's own
+                self._follow(event)
+            known = len(scalars) + len(histograms)
+            for value in values:
                 kind = value.WhichOneof("value")
                 if kind == "simple_value":
                     scalars[value.tag].add(step, value.simple_value)
@@ -98,14 +127,75 @@ class Events:
                     histograms[value.tag].add(step, value.histo.SerializeToString())
                 elif kind == "tensor":
                     self._add_tensor(step, value)
+            if len(scalars) + len(histograms) > known and self._is_hooklogs:
+                self._claim(values)
+
+    def _claim(self, values: Iterable[Any]) -> None:
+        found = {value.tag: value.HasField("histo") for value in values}
+        is_vouched = any(self._owners.of(tag, is_histogram) for tag, is_histogram in found.items())
+        for tag, is_histogram in found.items() if is_vouched else ():
+            if tag not in self.owned and (owner := self._owners.of(tag, is_histogram, is_vouched)):
+                self.owned[tag] = owner
+
+    def _follow(self, event: Any) -> None:
+        """Notice a sample that goes back, and drop what it abandons before its own values come in."""
+        values, step = event.summary.value, event.step
+        for value in values:
+            owner = self.owned.get(value.tag) or self._owners.of(value.tag, value.HasField("histo"))
+            if owner is not None and owner.metric.is_sampled and owner.metric.subject != "model":
+                break
+        else:
+            for begun in self._starting.values():
+                begun.update(value.tag for value in values)
+            return
+        series, written = self.store_of(owner).get(value.tag), self._starting.pop(owner.prefix, None)
+        time, path = self._latest_samples.get(owner.prefix, (0.0, ""))
+        if written is not None and path not in ("", self._file.path) and event.wall_time < time:
+            message = f"{path} and {self._file.name} were written at the same time, and the second hides the first's"
+            warnings.warn(f"{message} steps from {step} on. Give each job its own folder.", HookLogWarning, 2)
+        self._latest_samples[owner.prefix] = event.wall_time, self._file.path
+        goes_back = series is not None and series.steps and step <= series.steps[-1]
+        if goes_back or (written is not None and any(self._is_of_a_known_layer(value.tag) for value in values)):
+            # A sample's findings are written just before it.
+            self._abandon(owner.prefix, step, written or {tag for tag, at in self._latest_texts if at == step})
+        self._latest_texts.clear()
+
+    def _is_of_a_known_layer(self, tag: str) -> bool:
+        return tag in self.owned and self.owned[tag].metric.subject != "model"
+
+    def _abandon(self, prefix: str, step: int, spared: set[str]) -> None:
+        for tag, owner in self.owned.items():
+            # The loss is written at its own pace, and replaces itself.
+            if owner.prefix == prefix and tag not in spared and owner.metric.base != tags.LOSS:
+                # A capture at this step was made before it, on the weights that the run resumes from.
+                self.store_of(owner)[tag].cut(step + bool(owner.metric.label))
+        for tag, series in self.texts.items():
+            if tag not in spared and prefix_of_document(tag, tags.FINDING) == prefix:
+                for at in reversed(range(len(series.steps))):
+                    if isinstance(since := series.values[at].get("step"), int) and since >= step:
+                        del series.steps[at], series.values[at]
 
     def _add_tensor(self, step: int, value: Any) -> None:
         tag, tensor = value.tag, value.tensor
         # Some writers name the plugin on a tag's first point only.
         plugin = self._plugins[tag] = value.metadata.plugin_data.plugin_name or self._plugins.get(tag, "")
         if plugin == "scalars":
-            numbers = tensor.double_val or tensor.float_val or make_ndarray(tensor).ravel()
-            if len(numbers) == 1:
-                self.scalars[tag].add(step, float(numbers[0]))
+            try:
+                (number,) = map(float, tensor.double_val or tensor.float_val or make_ndarray(tensor).ravel())
+            except (TypeError, ValueError, KeyError):
+                return
+            self.scalars[tag].add(step, number)
         elif plugin == "text" and tag.startswith(f"{tags.TEXT}/") and tensor.string_val:
-            self.texts[tag].add(step, tensor.string_val[0].decode(errors="replace"))
+            fields = documents.decode(tensor.string_val[0].decode(errors="replace"))
+            if fields is not None:
+                self._add_document(tag, step, fields)
+
+    def _add_document(self, tag: str, step: int, fields: Fields) -> None:
+        self._is_hooklogs = True
+        self.texts[tag].add(step, fields)
+        self._owners.learn(tag, fields)
+        if fields["document"] == tags.FORMAT:
+            self._starting[prefix_of_document(tag, tags.FORMAT)] = {tag}
+        for written in self._starting.values():
+            written.add(tag)
+        self._latest_texts.append((tag, step))

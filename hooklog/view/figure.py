@@ -14,10 +14,10 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
+from hooklog.metrics import Metric
 from hooklog.view import colors
 from hooklog.view.catalog import Catalog
 from hooklog.view.grid import NONFINITE, Grid
-from hooklog.view.metrics import Metric
 
 Values = NDArray[np.float64]
 

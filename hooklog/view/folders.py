@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import IO
+from typing import IO, Any
 
 from hooklog import tags
 from hooklog.errors import RunError
@@ -15,6 +15,8 @@ from hooklog.errors import RunError
 _MARK = f'"document": "{tags.FORMAT}"'.encode()
 _CHUNK_BYTES = 1 << 20
 _MOST_LISTED = 20
+_OWN_NAME = re.compile(r"events\.out\.tfevents\.\d+\..*\.hooklog\d+(\.part\d+)?")
+_COMPARED_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -28,30 +30,48 @@ class EventFile:
     def path(self) -> str:
         return f"{self.folder}/{self.name}"
 
+    @property
+    def is_named_by_hooklog(self) -> bool:
+        return bool(_OWN_NAME.fullmatch(self.name))
+
 
 def find_run(location: str) -> list[EventFile]:
     """The event files, oldest first, of the run that is `location` or is alone below it."""
     if "://" in location:
-        root = location if location.endswith(("://", ":///")) else location.rstrip("/")
-        files = _files_at_url(root)
+        root, files = _files_at_url(location if location.endswith(("://", ":///")) else location.rstrip("/"))
     else:
         root = os.path.normpath(os.path.expanduser(location))
+        if os.path.isfile(root) and _is_event_file(os.path.basename(root)):
+            root = os.path.dirname(root) or os.curdir
         files = _files_on_disk(root)
     folders: dict[str, list[EventFile]] = defaultdict(list)
     for file in sorted(files, key=_age):
         folders[file.folder].append(file)
 
     if any(map(_has_mark, folders.get(root, []))):
-        return folders[root]
+        return without_copies(folders[root])
     runs = sorted(folder for folder in folders if folder != root and any(map(_has_mark, folders[folder])))
     if len(runs) == 1:
-        return folders[runs[0]]
+        return without_copies(folders[runs[0]])
     if runs:
         listed = "".join(f"\n  {run}" for run in runs[:_MOST_LISTED])
         more = f"\n  and {len(runs) - _MOST_LISTED} more" if len(runs) > _MOST_LISTED else ""
         raise RunError(f"{root} holds {len(runs)} hooklog runs. Name one of them:{listed}{more}")
     reason = "hooklog has written nothing to its event files" if folders else "it has no event files"
     raise RunError(f"{root} holds no hooklog run: {reason}. Give the folder that hooklog.watch wrote to.")
+
+
+def without_copies(files: list[EventFile]) -> list[EventFile]:
+    """A backup or a half-finished download would read as a resume from the start, and hide the steps that it lacks."""
+    if len(files) == 1 or all(file.is_named_by_hooklog for file in files):
+        return files
+    heads: dict[str, bytes] = {}
+    for file in sorted(files, key=lambda file: (-file.size, not file.name.startswith("events."), len(file.name))):
+        with file.open() as stream:
+            head = stream.read(_COMPARED_BYTES)
+        if not any(other.startswith(head) for other in heads.values()):
+            heads[file.name] = head
+    return [file for file in files if file.name in heads]
 
 
 def _files_on_disk(root: str) -> Iterator[EventFile]:
@@ -75,7 +95,7 @@ def _open_on_disk(path: str) -> IO[bytes]:
     return open(path, "rb", buffering=_CHUNK_BYTES)
 
 
-def _files_at_url(url: str) -> Iterator[EventFile]:
+def _files_at_url(url: str) -> tuple[str, Iterator[EventFile]]:
     try:
         import fsspec
 
@@ -84,8 +104,14 @@ def _files_at_url(url: str) -> Iterator[EventFile]:
         raise RunError(f"Cannot open {url}: {error}") from error
     # Remote listings are cached, and a live run has grown since the last one.
     filesystem.invalidate_cache()
+    if _is_event_file(root.rpartition("/")[2]) and filesystem.isfile(root):
+        url, root = url.rpartition("/")[0], root.rpartition("/")[0]
     if not filesystem.isdir(root):
         raise _not_a_folder(url, exists=filesystem.exists(root))
+    return url, _files_in_store(filesystem, root, url)
+
+
+def _files_in_store(filesystem: Any, root: str, url: str) -> Iterator[EventFile]:
     for path, details in filesystem.find(root, detail=True).items():
         below, _, name = ("/" + path.removeprefix(root).lstrip("/")).rpartition("/")
         if _is_event_file(name):
@@ -93,7 +119,7 @@ def _files_at_url(url: str) -> Iterator[EventFile]:
 
 
 def _not_a_folder(location: str, exists: bool) -> RunError:
-    problem = "is a file" if exists else "does not exist"
+    problem = "is a file, and no event file" if exists else "does not exist"
     return RunError(f"{location} {problem}. Give the folder that hooklog.watch wrote to.")
 
 

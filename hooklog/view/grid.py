@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hooklog import tags
+from hooklog.metrics import Metric
 from hooklog.view.catalog import Catalog
-from hooklog.view.metrics import Metric
 
 Steps = NDArray[np.int64]
 Points = tuple[Steps, NDArray[np.float64]]

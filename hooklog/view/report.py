@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from hooklog import tags
+from hooklog.metrics import BY_NAME
 from hooklog.view.catalog import Layer
 from hooklog.view.run import Run
 
@@ -64,7 +65,7 @@ def _row(run: Run, layer: Layer, parameters: list[str]) -> Row:
     series = {
         metric: [
             run.scalars(tags.tag(metric, name))
-            for name in (parameters if metric in tags.PARAMETER_SCALARS else [layer.name])
+            for name in (parameters if BY_NAME[metric].of_parameters else [layer.name])
             if name in run.catalog.recorded.get(metric, ())
         ]
         for metric in _HEADINGS

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from hooklog import tags
 from hooklog.documents import Finding
 from hooklog.errors import RunError
 from hooklog.view.catalog import Catalog, suggest
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def read(directory: str | os.PathLike[str]) -> "Run":
-    """Read the run in a folder or at an fsspec URL, or the only run below it.
+    """Read the run in a folder or at an fsspec URL, or the only run below it. An event file stands for its folder.
 
     A run that is still being written is read as far as it has got. Raises `RunError` if the folder holds no
     run, several, or one in a newer format.
@@ -51,8 +50,8 @@ class Run:
         self._events = events
         self.path = path
         self.tags: list[str] = sorted({*events.scalars, *events.histograms})
-        texts = [text for series in events.texts.values() for text in series.values]
-        self.catalog = Catalog(path, texts, self.tags)
+        texts = [(tag, fields) for tag, series in events.texts.items() for fields in series.values]
+        self.catalog = Catalog(path, texts, events.owned)
         self.layers: list[str] = list(self.catalog.layers)
         self.parameters: list[str] = list(self.catalog.parameters)
         self.findings: list[Finding] = self.catalog.findings
@@ -126,13 +125,10 @@ class Run:
         }
 
     def _sampled_steps(self) -> list[int]:
-        sampled = {name for name, metric in self.catalog.metrics.items() if metric.is_sampled}
         steps: set[int] = set()
-        for stored in (self._events.scalars, self._events.histograms):
-            for tag, series in stored.items():
-                group, _, name = tag.partition("/")
-                if name and (group in sampled or (group == tags.OVERVIEW and name.endswith(tags.GRAD_NORM))):
-                    steps.update(series.steps)
+        for tag, owner in self.catalog.owned.items():
+            if owner.metric.is_sampled:
+                steps.update(self._events.store_of(owner)[tag].steps)
         return sorted(steps)
 
     def _unknown(self, tag: str, kind: str, choices: Mapping[str, object]) -> RunError:

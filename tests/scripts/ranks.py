@@ -23,6 +23,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import hooklog
+from hooklog import outlet
+from hooklog.outlet import Outlet
 from hooklog.publish import exchange
 
 OPTIONS = {"every": 1, "record": EVERYTHING, "strict": True}
@@ -189,9 +191,13 @@ class Lone(nn.Sequential):
     """Ranks pair their watchers by class and count. This one's count is apart from the other scenarios'."""
 
 
+def impatient():
+    return mock.patch.object(exchange, "WAIT_SECONDS", 0.5)
+
+
 def only_rank_0_watches(folder, wrap=DistributedDataParallel):
     model = wrap(Lone(*build()))
-    with hooklog.watch(model, folder, **OPTIONS) if dist.get_rank() == 0 else nullcontext():
+    with impatient(), hooklog.watch(model, folder, **OPTIONS) if dist.get_rank() == 0 else nullcontext():
         fit(model, *mine())
 
 
@@ -209,7 +215,7 @@ def large_message(folder):
 
 def only_rank_1_watches(folder):
     model = DistributedDataParallel(build())
-    with hooklog.watch(model, folder, prefix="lone", **OPTIONS) if dist.get_rank() == 1 else nullcontext():
+    with impatient(), hooklog.watch(model, folder, prefix="lone", **OPTIONS) if dist.get_rank() else nullcontext():
         fit(model, *mine())
 
 
@@ -225,6 +231,47 @@ def clock_options(folder):
         hooklog.watch(build(), folder, min_seconds=1)
     except hooklog.ConfigError as error:
         return str(error)
+
+
+def slow_to_start(folder):
+    """Rank 1 is not heard of until rank 0 has a sample to pool, as when `watch` comes before the process group."""
+    model, join, collect = DistributedDataParallel(build()), Outlet._join_ranks, exchange.Exchange.collect
+    collecting = Path(f"{folder}.collecting")
+
+    def join_late(self):
+        while dist.get_rank() and not collecting.exists():
+            time.sleep(0.02)
+        time.sleep(0.3 * dist.get_rank())
+        join(self)
+
+    with mock.patch.object(Outlet, "_join_ranks", join if dist.get_rank() == 0 else lambda _: None):
+        watcher = hooklog.watch(model, folder, **OPTIONS)
+    with (
+        mock.patch.object(Outlet, "_join_ranks", join_late),
+        mock.patch.object(exchange.Exchange, "collect", lambda *given: collecting.touch() or collect(*given)),
+        watcher,
+    ):
+        fit(model, *mine())
+
+
+def elastic_restart(folder):
+    """The store still holds what the last attempt left unread, and each node has counted other restarts."""
+    model = DistributedDataParallel(build())
+    before = outlet._watchers_made.copy()
+    with (
+        mock.patch.object(exchange.Exchange, "collect", lambda *_: {}),
+        warnings.catch_warnings(record=True),
+        hooklog.watch(model, f"{folder}.before", **OPTIONS),
+    ):
+        fit(model, *mine(), data=DATA * 2)
+    dist.barrier()
+    model = DistributedDataParallel(build())
+    with (
+        mock.patch.object(outlet, "_watchers_made", before.copy()),
+        mock.patch.dict(os.environ, TORCHELASTIC_RESTART_COUNT=str(dist.get_rank())),
+        hooklog.watch(model, folder, **OPTIONS),
+    ):
+        fit(model, *mine())
 
 
 def lagging_rank(folder):

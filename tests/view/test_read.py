@@ -96,7 +96,7 @@ def test_findings_are_earliest_first_and_said_once(tmp_path):
     ]
 
 
-def test_a_resume_replaces_later_steps_tag_by_tag(tmp_path):
+def test_a_resume_replaces_later_steps_of_every_tag(tmp_path):
     before, after = Handmade(tmp_path, ["a", "b"], number=9), Handmade(tmp_path, ["a", "b"], number=10)
     for step in (0, 10, 20, 30):
         before.step(step, {"activation_std/a": 1, "activation_std/b": 1, "activations/a": ([0, 1], [1])})
@@ -104,7 +104,7 @@ def test_a_resume_replaces_later_steps_tag_by_tag(tmp_path):
     run = hooklog.read(tmp_path)
     assert run.scalars("activation_std/a") == {0: 1, 10: 2}
     assert {step: found.total for step, found in run.histograms("activations/a").items()} == {0: 1, 10: 2}
-    assert list(run.scalars("activation_std/b")) == [0, 10, 20, 30]
+    assert list(run.scalars("activation_std/b")) == [0]
 
 
 def test_a_file_cut_at_any_byte_gives_its_whole_records_without_a_warning(tmp_path):
@@ -157,8 +157,11 @@ def test_what_is_not_a_run_says_why(tmp_path):
     file = Handmade(tmp_path, version=None)
     with pytest.raises(RunError, match="hooklog has written nothing to its event files"):
         hooklog.read(tmp_path)
-    with pytest.raises(RunError, match="is a file"):
+    with pytest.raises(RunError, match="hooklog has written nothing to its event files"):
         hooklog.read(file.path)
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(RunError, match="is a file"):
+        hooklog.read(tmp_path / "notes.txt")
 
 
 def test_a_newer_format_says_to_upgrade(tmp_path):
@@ -177,6 +180,7 @@ def test_urls_are_read(tmp_path):
         run = hooklog.read(location)
         assert run.scalars("activation_std/fc") == {4: 2}
         assert run.path == location.rstrip("/").removesuffix("/run") + "/run"
+    assert hooklog.read(f"{url}/run/{file.path.name}").steps == hooklog.read(file.path).steps == [4]
     with pytest.raises(RunError, match="does not exist"):
         hooklog.read(f"{url}/absent")
     with pytest.raises(RunError, match="Cannot open nonsense://run"):

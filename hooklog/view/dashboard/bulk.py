@@ -9,26 +9,28 @@ from typing import Any
 
 import numpy as np
 
-from hooklog.view.grid import Points
+from hooklog.view.dashboard.resumes import Timed
 
 
 def read_in_bulk(
-    provider: Any, experiment: str, run: str, wanted: Collection[str], points: int
-) -> dict[str, Points] | None:
+    provider: Any, experiment: str, run: str, wanted: Collection[str], points: int, with_times: bool
+) -> dict[str, Timed] | None:
     """None where no shortcut works, and the public method must answer or report the error."""
     # The exact class, because a subclass may check who is asking.
     kind = f"{type(provider).__module__}.{type(provider).__name__}"
     try:
         if kind == "tensorboard.data.grpc_provider.GrpcDataProvider":
-            return _from_data_server(provider._stub, experiment, run, wanted, points)
+            return _from_data_server(provider._stub, experiment, run, wanted, points, with_times)
         if kind == "tensorboard.backend.event_processing.data_provider.MultiplexerDataProvider":
-            return _from_multiplexer(provider._multiplexer, run, wanted, points)
+            return _from_multiplexer(provider._multiplexer, run, wanted, points, with_times)
     except Exception:
         return None
     return None
 
 
-def _from_data_server(stub: Any, experiment: str, run: str, wanted: Collection[str], points: int) -> dict[str, Points]:
+def _from_data_server(
+    stub: Any, experiment: str, run: str, wanted: Collection[str], points: int, with_times: bool
+) -> dict[str, Timed]:
     from tensorboard.data.proto.data_provider_pb2 import ReadScalarsRequest
 
     request = ReadScalarsRequest(
@@ -38,18 +40,25 @@ def _from_data_server(stub: Any, experiment: str, run: str, wanted: Collection[s
         downsample={"num_points": points},
     )
     return {
-        series.tag_name: (np.array(series.data.step, np.int64), np.array(series.data.value, np.float64))
+        series.tag_name: _timed(series.data.step, series.data.value, series.data.wall_time if with_times else ())
         for entry in stub.ReadScalars(request).runs
         for series in entry.tags
     }
 
 
-def _from_multiplexer(multiplexer: Any, run: str, wanted: Collection[str], points: int) -> dict[str, Points]:
+def _from_multiplexer(
+    multiplexer: Any, run: str, wanted: Collection[str], points: int, with_times: bool
+) -> dict[str, Timed]:
     found = {}
     for tag in multiplexer.PluginRunToTagToContent("scalars")[run].keys() & set(wanted):
         events = multiplexer.Tensors(run, tag)
         if len(events) > points:
             events = [events[index] for index in np.linspace(0, len(events) - 1, points, dtype=int)]
         values = [(event.tensor_proto.float_val or event.tensor_proto.double_val)[0] for event in events]
-        found[tag] = np.array([event.step for event in events], np.int64), np.array(values, np.float64)
+        times = [event.wall_time for event in events] if with_times else ()
+        found[tag] = _timed([event.step for event in events], values, times)
     return found
+
+
+def _timed(steps: Any, values: Any, times: Any) -> Timed:
+    return Timed(np.array(steps, np.int64), np.array(values, np.float64), np.array(times, np.float64))

@@ -15,10 +15,10 @@ from werkzeug.wrappers import Request
 
 from hooklog import tags
 from hooklog.errors import RunError
+from hooklog.metrics import Metric, parse_metric
 from hooklog.view import colors
 from hooklog.view.dashboard.source import Source, points_kept
 from hooklog.view.grid import Grid, build_grid
-from hooklog.view.metrics import parse_metric
 
 Route = Callable[[Source, Request], dict[str, Any] | bytes]
 
@@ -78,29 +78,30 @@ def _runs(source: Source, request: Request) -> dict[str, Any]:
 
 
 def _run(source: Source, request: Request) -> dict[str, Any]:
-    catalog, stamp = source.catalog(_one(request, "run"))
+    run = source.open(_one(request, "run"))
+    catalog = run.catalog
     metrics = catalog.metrics.values()
     return {
-        "stamp": stamp,
+        "stamp": run.stamp,
         "layers": [vars(layer) for layer in catalog.layers.values()],
         "parameters": [vars(parameter) for parameter in catalog.parameters.values()],
         "findings": [vars(finding) for finding in catalog.findings],
-        "metrics": [
-            {**vars(metric), "of_parameters": metric.of_parameters} for metric in metrics if metric.kind != "histogram"
-        ],
+        "metrics": [_described(metric) for metric in metrics if metric.kind != "histogram"],
         "histograms": [
-            {**vars(metric), "of_parameters": metric.of_parameters, "names": catalog.rows(metric)}
-            for metric in metrics
-            if metric.kind == "histogram"
+            {**_described(metric), "names": catalog.rows(metric)} for metric in metrics if metric.kind == "histogram"
         ],
     }
 
 
+def _described(metric: Metric) -> dict[str, Any]:
+    fields = ("name", "base", "title", "kind", "label", "of_parameters", "meaning", "when")
+    return {field: getattr(metric, field) for field in fields}
+
+
 def _grid(source: Source, request: Request) -> bytes:
-    run, name = _one(request, "run"), _one(request, "metric")
-    catalog, _ = source.catalog(run)
-    read = partial(source.scalars, run)
-    return _pack(build_grid(catalog, catalog.scalar_metric(name), read, thinned_at=source.points))
+    name, metric = _one(request, "run"), _one(request, "metric")
+    run = source.open(name)
+    return _pack(build_grid(run.catalog, run.catalog.scalar_metric(metric), run.points, run.thinned_at))
 
 
 def _pack(grid: Grid) -> bytes:
@@ -117,18 +118,17 @@ def _pack(grid: Grid) -> bytes:
 def _curves(source: Source, request: Request) -> dict[str, Any]:
     """Each given metric of each given name, where there is one."""
     run, metrics, names = _one(request, "run"), _many(request, "metric"), _many(request, "name")
-    source.require(run)
+    opened = source.open(run)
     for metric in metrics:
         if parse_metric(metric) is None:
             raise RunError(f"{metric!r} is not one of hooklog's metrics.")
-    found = source.scalars(run, {tags.tag(metric, name) for metric in metrics for name in names})
+    found = opened.points({tags.tag(metric, name) for metric in metrics for name in names})
     return {tag: {"steps": steps.tolist(), "values": values.tolist()} for tag, (steps, values) in found.items()}
 
 
 def _histograms(source: Source, request: Request) -> dict[str, Any]:
     run, tag = _one(request, "run"), _one(request, "tag")
-    source.require(run)
-    found = source.histograms(run, tag)
+    found = source.open(run).buckets(tag)
     if not found:
         raise RunError(f"Run {run!r} has no histogram {tag!r}.")
     return {"steps": list(found), "buckets": [buckets.tolist() for buckets in found.values()]}

@@ -1,6 +1,7 @@
 """Reads hooklog runs through TensorBoard's data provider, whichever loader stands behind it."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -8,19 +9,23 @@ import numpy as np
 from numpy.typing import NDArray
 from tensorboard.data.provider import RunTagFilter
 
-from hooklog import tags
+from hooklog import documents, tags
 from hooklog.errors import RunError
 from hooklog.view.catalog import Catalog
 from hooklog.view.dashboard.bulk import read_in_bulk
+from hooklog.view.dashboard.resumes import Resume, Stamp, Timed, abandoned, find_resumes, not_replaced
 from hooklog.view.grid import Points
+from hooklog.view.owners import Fields, Owner, Owners, prefix_of_document
 
 # What TensorBoard keeps of a scalar unless told otherwise, and the most that the tab asks for.
 _DEFAULT_POINTS, _MOST_POINTS = 1000, 2000
 _MOST_HISTOGRAMS = 500
 # The latest text of a tag is always among those returned. Earlier ones matter only after a resume.
-_MOST_TEXTS = 10
+_MOST_TEXTS = 100
 # The provider makes an object of each point, and a million alive at once keep the garbage collector busy.
 _TAGS_AT_ONCE = 25
+
+_Text = tuple[str, Fields, Stamp]
 
 
 def points_kept(samples_per_plugin: dict[str, int]) -> int:
@@ -46,44 +51,23 @@ class Source:
         }
         return sorted(started, key=lambda run: (-started[run], run))
 
-    def require(self, run: str) -> list[str]:
-        """The run's text tags, if it is a hooklog run."""
-        found = [tag for tag in self._of_run("list_tensors", "text", run) if tag.startswith(f"{tags.TEXT}/")]
+    def open(self, run: str) -> "LoadedRun":
+        found = [tag for tag in self.of_run("list_tensors", "text", run) if tag.startswith(f"{tags.TEXT}/")]
         if not any(map(_is_format, found)):
             raise RunError(f"TensorBoard has no hooklog run named {run!r}.")
-        return found
+        return LoadedRun(self, run, found)
 
-    def catalog(self, run: str) -> tuple[Catalog, str]:
-        """The catalog, and a stamp that changes whenever the run does."""
-        texts = self._of_run("read_tensors", "text", run, self.require(run), downsample=_MOST_TEXTS)
-        # Unlike `list_scalars`, this does not walk every point under --load_fast=false.
-        scalars = self._of_run("read_last_scalars", "scalars", run)
-        histograms = self._of_run("list_tensors", "histograms", run)
-        ends = [(point.step, point.wall_time) for point in scalars.values()]
-        ends += [(series.max_step, series.max_wall_time) for series in histograms.values()]
-        ends += [(point.step, point.wall_time) for points in texts.values() for point in points[-1:]]
-        decoded = [_text(point.numpy) for points in texts.values() for point in points]
-        return Catalog(run, decoded, [*scalars, *histograms]), str(sum(map(hash, ends)))
-
-    def scalars(self, run: str, wanted: Collection[str]) -> dict[str, Points]:
-        found = read_in_bulk(self._provider, self._experiment, run, wanted, self.points)
+    def scalars(self, run: str, wanted: Collection[str], with_times: bool) -> dict[str, Timed]:
+        found = read_in_bulk(self._provider, self._experiment, run, wanted, self.points, with_times) if wanted else {}
         if found is None:
             names, found = list(wanted), {}
             for start in range(0, len(names), _TAGS_AT_ONCE):
                 some = names[start : start + _TAGS_AT_ONCE]
-                answer = self._of_run("read_scalars", "scalars", run, some, downsample=self.points)
+                answer = self.of_run("read_scalars", "scalars", run, some, downsample=self.points)
                 found |= {tag: _as_arrays(points) for tag, points in answer.items()}
-        kept = {tag: _after_resumes(steps) for tag, (steps, _) in found.items()}
-        return {tag: (steps[kept[tag]], values[kept[tag]]) for tag, (steps, values) in found.items()}
+        return found
 
-    def histograms(self, run: str, tag: str) -> dict[int, NDArray[np.float64]]:
-        """Rows of left edge, right edge and count, by step."""
-        found = self._of_run("read_tensors", "histograms", run, [tag], downsample=_MOST_HISTOGRAMS)
-        points = found.get(tag, [])
-        kept = _after_resumes(np.array([point.step for point in points], np.int64))
-        return {point.step: point.numpy for point, keep in zip(points, kept) if keep}
-
-    def _of_run(
+    def of_run(
         self, method: str, plugin: str, run: str, wanted: Collection[str] | None = None, **options: int
     ) -> dict[str, Any]:
         only = RunTagFilter(runs=[run], tags=wanted)
@@ -94,8 +78,111 @@ class Source:
         return call(self._context, experiment_id=self._experiment, plugin_name=plugin, **options)
 
 
+class LoadedRun:
+    """What TensorBoard has loaded of one run, less what a resume abandoned."""
+
+    def __init__(self, source: Source, name: str, text_tags: list[str]) -> None:
+        self._source, self._name = source, name
+        self.thinned_at: int | None = source.points
+        found = source.of_run("read_tensors", "text", name, text_tags, downsample=_MOST_TEXTS)
+        texts = [
+            (tag, fields, Stamp(point.step, point.wall_time))
+            for tag, points in found.items()
+            for point in points
+            if (fields := documents.decode(_text(point.numpy))) is not None
+        ]
+        # Unlike `list_scalars`, this does not walk every point under --load_fast=false.
+        latest = source.of_run("read_last_scalars", "scalars", name)
+        scalars = {tag: Stamp(point.step, point.wall_time) for tag, point in latest.items()}
+        listed = source.of_run("list_tensors", "histograms", name)
+        histograms = {tag: Stamp(series.max_step, series.max_wall_time) for tag, series in listed.items()}
+        self.stamp = str(sum(map(hash, [*scalars.values(), *histograms.values(), *(text[2] for text in texts)])))
+        """It changes whenever the run does."""
+
+        self._owned = _owned(texts, scalars, histograms)
+        self._resumes = self._find_resumes(texts, scalars)
+        in_doubt = [tag for tag, last in scalars.items() if self._ends_abandoned(tag, last)]
+        emptied = set(in_doubt) - self.points(in_doubt).keys()
+        self.catalog = Catalog(
+            name,
+            [(tag, fields) for tag, fields, stamp in texts if not self._is_abandoned_finding(tag, fields, stamp)],
+            {tag: owner for tag, owner in self._owned.items() if tag not in emptied},
+        )
+
+    def points(self, wanted: Collection[str]) -> dict[str, Points]:
+        found = {}
+        for tag, (steps, values, times) in self._source.scalars(self._name, wanted, bool(self._resumes)).items():
+            if (kept := self._kept(tag, steps, times)).any():
+                found[tag] = steps[kept], values[kept]
+        return found
+
+    def buckets(self, tag: str) -> dict[int, NDArray[np.float64]]:
+        """Rows of left edge, right edge and count, by step."""
+        found = self._source.of_run("read_tensors", "histograms", self._name, [tag], downsample=_MOST_HISTOGRAMS)
+        points = found.get(tag, [])
+        steps, times = np.array([point.step for point in points], np.int64), [point.wall_time for point in points]
+        return {point.step: point.numpy for point, keep in zip(points, self._kept(tag, steps, np.array(times))) if keep}
+
+    def _kept(self, tag: str, steps: NDArray[np.int64], times: NDArray[np.float64]) -> NDArray[np.bool_]:
+        kept, owner = not_replaced(steps), self._owned.get(tag)
+        # The loss is written at its own pace, and replaces itself.
+        if owner is not None and owner.prefix in self._resumes and owner.metric.base != tags.LOSS:
+            kept &= ~abandoned(self._resumes[owner.prefix], owner.metric, steps, times)
+        return kept
+
+    def _find_resumes(self, texts: list[_Text], scalars: Mapping[str, Stamp]) -> dict[str, list[Resume]]:
+        starts: dict[str, list[Stamp]] = defaultdict(list)
+        witnesses: dict[str, set[Stamp]] = defaultdict(set)
+        for tag, fields, stamp in texts:
+            if fields["document"] == tags.FORMAT:
+                starts[prefix_of_document(tag, tags.FORMAT)].append(stamp)
+            elif fields["document"] == tags.FINDING and isinstance(fields.get("step"), int):
+                witnesses[prefix_of_document(tag, tags.FINDING)].add(Stamp(fields["step"], stamp.time))
+        newest: dict[str, dict[str, str]] = defaultdict(dict)
+        for tag, last in scalars.items():
+            if (owner := self._owned.get(tag)) and owner.metric.is_sampled and owner.metric.subject != "model":
+                witnesses[owner.prefix].add(last)
+                rival = newest[owner.prefix].get(owner.metric.base)
+                if rival is None or last.time > scalars[rival].time:
+                    newest[owner.prefix][owner.metric.base] = tag
+        found = {}
+        for prefix, chosen in newest.items():
+            samples = list(self._source.scalars(self._name, list(chosen.values()), with_times=True).values())
+            if resumes := find_resumes(samples, starts[prefix], witnesses[prefix], self._source.points):
+                found[prefix] = resumes
+        return found
+
+    def _ends_abandoned(self, tag: str, last: Stamp) -> bool:
+        resumes = self._resumes.get(self._owned[tag].prefix, ()) if tag in self._owned else ()
+        return any(last.step >= resume.step and last.time < resume.taken for resume in resumes)
+
+    def _is_abandoned_finding(self, tag: str, fields: Fields, stamp: Stamp) -> bool:
+        if fields["document"] != tags.FINDING or not isinstance(fields.get("step"), int):
+            return False
+        resumes = self._resumes.get(prefix_of_document(tag, tags.FINDING), ())
+        return any(fields["step"] >= resume.step and stamp.time < resume.written for resume in resumes)
+
+
+def _owned(texts: list[_Text], scalars: Mapping[str, Stamp], histograms: Mapping[str, Stamp]) -> dict[str, Owner]:
+    owners = Owners()
+    for tag, fields, _ in texts:
+        owners.learn(tag, fields)
+    owned, others, events = {}, [], set()
+    for is_histogram, stamps in enumerate((scalars, histograms)):
+        for tag, last in stamps.items():
+            if owner := owners.of(tag, bool(is_histogram)):
+                owned[tag] = owner
+                events.add(last)
+            else:
+                others.append((tag, bool(is_histogram), last))
+    for tag, is_histogram, last in others:
+        if last in events and (owner := owners.of(tag, is_histogram, is_vouched=True)):
+            owned[tag] = owner
+    return owned
+
+
 def _is_format(tag: str) -> bool:
-    return tag.startswith(f"{tags.TEXT}/") and tag.endswith((f"/{tags.FORMAT}", f".{tags.FORMAT}"))
+    return tag.startswith(f"{tags.TEXT}/") and tag.endswith(tags.FORMAT)
 
 
 def _text(tensor: NDArray[Any]) -> str:
@@ -103,14 +190,8 @@ def _text(tensor: NDArray[Any]) -> str:
     return first.decode(errors="replace") if isinstance(first, bytes) else str(first)
 
 
-def _as_arrays(points: list[Any]) -> Points:
-    steps = np.fromiter(map(attrgetter("step"), points), np.int64, len(points))
-    values = np.fromiter(map(attrgetter("value"), points), np.float64, len(points))
-    return steps, values
+def _as_arrays(points: list[Any]) -> Timed:
+    def column(name: str, dtype: type) -> NDArray[Any]:
+        return np.fromiter(map(attrgetter(name), points), dtype, len(points))
 
-
-def _after_resumes(steps: NDArray[np.int64]) -> NDArray[np.bool_]:
-    """Which points no later write replaced. Under --load_fast=false TensorBoard keeps them all."""
-    kept = np.ones(len(steps), bool)
-    kept[:-1] = steps[:-1] < np.minimum.accumulate(steps[::-1])[::-1][1:]
-    return kept
+    return Timed(column("step", np.int64), column("value", np.float64), column("wall_time", np.float64))

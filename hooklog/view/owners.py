@@ -1,0 +1,80 @@
+"""Tells hooklog's tags from the user's, and which model of a run each one belongs to.
+
+A spelling is not enough: `grad_norm/total` and `loss_weights/kl` are common in users' own logging.
+"""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from hooklog import tags
+from hooklog.metrics import OF_MODEL, Metric, parse_metric
+
+Fields = dict[str, Any]
+
+
+class Owner(NamedTuple):
+    prefix: str
+    metric: Metric
+    name: str
+    """Of the layer or parameter, with the prefix."""
+
+
+class Owners:
+    """Learns from a run's documents what each of its watchers wrote."""
+
+    def __init__(self) -> None:
+        self.prefixes: set[str] = set()
+        self._declared: dict[str, dict[str, str]] = {"layer": {}, "parameter": {}}
+        self._records: dict[str, set[str]] = defaultdict(set)
+
+    def learn(self, tag: str, fields: Fields) -> None:
+        document = str(fields["document"])
+        prefix = prefix_of_document(tag, document)
+        if document == tags.FORMAT:
+            self.prefixes.add(prefix)
+        elif document == tags.SETTINGS and isinstance(options := fields.get("options"), dict):
+            self._records[prefix].update(map(str, options.get("record") or ()))
+        elif document == tags.LAYERS:
+            for name in (entry["name"] for entry in entries(fields, "layers")):
+                # A layer that returns a dict is listed as `L:key`, and its input stands under `L`.
+                self._declared["layer"] |= {name: prefix, name.rpartition(":")[0] or name: prefix}
+            self._declared["parameter"] |= {entry["name"]: prefix for entry in entries(fields, "parameters")}
+
+    def of(self, tag: str, is_histogram: bool, is_vouched: bool = False) -> Owner | None:
+        """None for a tag of the user's. One `is_vouched` for if it was written in one event with hooklog's own."""
+        group, _, name = tag.partition("/")
+        if group == tags.OVERVIEW:
+            return None if is_histogram else self._of_model(name)
+        metric = parse_metric(group)
+        if not name or metric is None or is_histogram != (metric.kind == "histogram"):
+            return None
+        prefix = self._declared[metric.subject].get(name)
+        if prefix is None:
+            # The flight recorder also sees layers that ran in no sample.
+            if not (is_vouched or metric.when == "incident" or not any(self._declared.values())):
+                return None
+            prefix = max((known for known in self.prefixes if name.startswith(known)), key=len, default="")
+        records = self._records.get(prefix)
+        if records and metric.record and metric.record not in records and not is_vouched:
+            return None
+        return Owner(prefix, metric, name)
+
+    def _of_model(self, name: str) -> Owner | None:
+        for prefix in sorted(self.prefixes, key=len, reverse=True):
+            if name.startswith(prefix) and (metric := OF_MODEL.get(name.removeprefix(prefix))):
+                return Owner(prefix, metric, name)
+        return None
+
+
+def prefix_of_document(tag: str, document: str) -> str:
+    name = tag.removeprefix(f"{tags.TEXT}/")
+    return name.partition(f"{document}.")[0] if document == tags.FINDING else name.removesuffix(document)
+
+
+def entries(fields: Fields, key: str) -> list[Fields]:
+    listed = fields.get(key)
+    return [
+        entry
+        for entry in (listed if isinstance(listed, list) else [])
+        if isinstance(entry, dict) and isinstance(entry.get("name"), str)
+    ]
