@@ -1,6 +1,10 @@
 import pytest
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "cases")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="with no GPU, run tests/test_gpu.py on the CPU")
 
 
 def pytest_collection_modifyitems(items):
@@ -17,6 +21,7 @@ def isolated(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("HOOKLOG_DISABLE", raising=False)
+    monkeypatch.delenv("HOOKLOG_KERNELS", raising=False)
     torch.manual_seed(0)
     torch.set_num_threads(1)
     yield

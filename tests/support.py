@@ -20,6 +20,7 @@ import hooklog
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
+_INHERITED_PATH = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
 EVERYTHING = ["activations", "gradients", "inputs", "gradient_histograms", "weights", "updates"]
 
 
@@ -201,6 +202,11 @@ def warns_once(pattern):
     assert len(messages) == 1 and pattern in messages[0], messages
 
 
+def python_path(*first):
+    """An environment may get hooklog or its dependencies from PYTHONPATH, and a test has its own working folder."""
+    return os.pathsep.join([*map(str, first), *_INHERITED_PATH])
+
+
 def run_python(code, *arguments, check=True, **environment):
     """Run a script, or source text, in a new interpreter that can import the tests' modules."""
     command = [str(code)] if isinstance(code, Path) else ["-c", textwrap.dedent(code)]
@@ -209,7 +215,7 @@ def run_python(code, *arguments, check=True, **environment):
         capture_output=True,
         text=True,
         timeout=400,
-        env={**os.environ, "PYTHONPATH": str(TESTS), "OMP_NUM_THREADS": "1", **environment},
+        env={**os.environ, "PYTHONPATH": python_path(TESTS), "OMP_NUM_THREADS": "1", **environment},
     )
     assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
     return result
@@ -223,22 +229,3 @@ def has_hooks(model):
         or "__deepcopy__" in vars(module)
         for module in model.modules()
     ) or any(parameter._backward_hooks for parameter in model.parameters())
-
-
-def device_cases():
-    """Large tensors that a device's one-pass sums find easy or hard."""
-    normal = torch.randn(200_000, generator=torch.Generator().manual_seed(0))
-    return {
-        "plain": normal,
-        "bfloat16": normal.bfloat16(),
-        "float16": (normal * 1e4).half(),
-        "float64": normal.double() * 1e200,
-        "offset": normal * 0.002 + 0.97,
-        "constant": torch.full_like(normal, 0.1),
-        "chunked": normal.repeat(30),
-        "transposed": normal.view(400, 500).T,
-        "huge": normal * 1e37,
-        "tiny": normal * 1e-30,
-        "nan": normal.index_fill(0, torch.tensor([5, 70_000]), math.nan),
-        "mask": normal.masked_fill(normal > 1, -math.inf),
-    }

@@ -1,14 +1,11 @@
-"""No host sync: on a simulated device everywhere, and on CUDA where there is one."""
+"""The torch path on a simulated device: no host sync, few operations, true figures. test_gpu.py has a real one."""
 
-import copy
 import json
-import math
 
+import cases
 import pytest
 import torch
-from support import EVERYTHING, TESTS, Logged, assert_same_figures, check_statistics, device_cases, mlp, run_python
-
-import hooklog
+from support import EVERYTHING, TESTS, Logged, assert_same_figures, run_python
 
 SCENARIOS = {
     "control": ("control", {}),
@@ -17,6 +14,9 @@ SCENARIOS = {
     "many calls": ("training", {"options": {}, "steps": 1, "micro_batches": 300, "rows": 2}),
     "operations": ("operations", {}),
     "values": ("values", {}),
+    "values, as on MPS": ("values", {"lacks": ["float64", "out="]}),
+    "traffic": ("traffic", {}),
+    "hang": ("hang", {}),
     "flight": ("flight", {}),
     "pinned": ("training", {"options": {"every": 1}, "steps": 12, "pinned": True}),
 }
@@ -38,8 +38,15 @@ def simulated(tmp_path_factory):
     return folder, json.loads(result.stdout.splitlines()[-1])
 
 
-def test_the_simulation_catches_item_and_cpu(simulated):
-    assert simulated[1]["control"] == {"item": ["_local_scalar_dense"], "cpu": ["blocking copy"]}
+def test_the_simulation_catches_each_kind_of_wait(simulated):
+    assert simulated[1]["control"] == {
+        "item": ["_local_scalar_dense"],
+        "cpu": ["blocking copy"],
+        "event": ["Event.synchronize"],
+        "stream": ["Stream.synchronize"],
+        "device": ["synchronize"],
+        "polling": ["sleep"],
+    }
 
 
 @pytest.mark.parametrize("name", ["default", "everything", "many calls", "pinned"])
@@ -59,7 +66,7 @@ def test_one_copy_for_each_sampled_step(simulated):
 def test_device_operations_for_each_tensor(simulated):
     counts = simulated[1]["operations"]
     assert counts["unsampled"] == {}
-    # Five outputs and the input: five ops each. One more for each of four layers' units, and three gradients'.
+    # Five outputs and the input: five ops each, which give the outputs' units too. One for three gradients' units.
     # Five output gradients: one each. One for all parameters' gradients, and one for their values, which tells
     # where a NaN was born. Then the packing and the copy.
     assert counts["sampled"] == {
@@ -68,94 +75,46 @@ def test_device_operations_for_each_tensor(simulated):
         "mul": 6,
         "index_select": 6,
         "linalg_vector_norm": 6 + 3,
-        "amax": 4,
         "_foreach_norm": 5 + 2,
-        "cat": 3,
+        "cat": 1,
         "_to_copy": 1,
     }
 
 
-def check_device_cases(logged):
-    for step, (name, tensor) in enumerate(device_cases().items()):
-        finite = tensor[tensor.isfinite()].double()
-        if name in ("huge", "tiny", "nan", "mask", "float64"):
-            # Here the statistics come from the draw.
-            peak = finite.abs().max()
-            std = ((finite / peak).std() * peak).item()
-            assert logged["activation_std/model"][step] == pytest.approx(std, rel=0.03, abs=0), name
-            assert logged["activation_nonfinite/model"].get(step, 0) == tensor.numel() - len(finite), name
-            assert logged["activations/model"][step].num == len(finite)
-        else:
-            check_statistics(logged, "model", tensor, step)
-        norm = math.hypot(*finite.tolist())
-        assert logged["grad_output_norm/model"][step] == pytest.approx(norm, rel=1e-3, abs=0), name
+@pytest.mark.parametrize("layer", ["linear", "conv"])
+def test_a_bfloat16_output_and_its_gradient_take_few_passes(simulated, layer):
+    launches, passes = simulated[1]["traffic"][layer]
+    # Six passes for the output and two for its gradient. One of the launches packs the figures.
+    assert launches == {"linear": 9, "conv": 11}[layer] and passes == pytest.approx(8, abs=0.02)
 
 
-def test_values_on_a_device(simulated):
-    assert simulated[1]["values"]["waits"] == []
-    check_device_cases(Logged(simulated[0] / "values"))
+@pytest.mark.parametrize(("name", "has_float64"), [("values", True), ("values, as on MPS", False)])
+def test_values_on_a_device(simulated, name, has_float64):
+    assert simulated[1][name]["waits"] == []
+    cases.check(simulated[0] / name, cases.all_cases(with_float64=has_float64), may_estimate=cases.HARD)
+
+
+def test_close_gives_up_on_a_device_that_hangs(simulated):
+    (message,) = simulated[1]["hang"]
+    assert "has not delivered" in message and Logged(simulated[0] / "hang").steps() == [0, 1]
+
+
+def test_a_device_that_traces_is_refused(folder):
+    """`lazy` is the part of XLA's machinery that comes with torch."""
+    code = """
+        import sys, pytest, torch, torch._lazy.ts_backend, hooklog
+        from support import mlp, warns_once
+
+        torch._lazy.ts_backend.init()
+        with pytest.raises(hooklog.ConfigError, match="lazy devices"):
+            hooklog.watch(mlp().to("lazy"), sys.argv[1])
+        model = mlp()
+        with warns_once("lazy devices"), hooklog.watch(model, sys.argv[1], manual_step=True, record="activations"):
+            model.to("lazy")(torch.randn(8, 6).to("lazy"))
+    """
+    run_python(code, folder)
+    assert not Logged(folder).steps()
 
 
 def test_the_flight_recorder_never_waits(simulated):
     assert simulated[1]["flight"] == {"waits": [], "findings": [["nonfinite", "2", 7]]}
-
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-
-
-@pytest.fixture
-def syncs_raise():
-    def switch(on):
-        torch.cuda.set_sync_debug_mode("error" if on else "default")
-
-    yield switch
-    switch(False)
-
-
-@needs_cuda
-@pytest.mark.parametrize("scaled", [False, True])
-def test_cuda_never_syncs(tmp_path, syncs_raise, scaled):
-    original, batches = mlp(6, 300, 40, 3), torch.randn(6, 64, 6)
-    for device in ("cpu", "cuda"):
-        model, data = copy.deepcopy(original).to(device), batches.to(device)
-        optimizer, scaler = (
-            torch.optim.SGD(model.parameters(), 0.01, fused=True),
-            torch.amp.GradScaler(device, enabled=scaled),
-        )
-        with hooklog.watch(model, tmp_path / device, every=2, record=EVERYTHING, flight_recorder=3, strict=True):
-            for step, batch in enumerate(data):
-                syncs_raise(device == "cuda" and step > 0)
-                optimizer.zero_grad()
-                scaler.scale(model(batch).square().mean()).backward()
-                scaler.step(optimizer)
-                scaler.update()
-            if device == "cuda":
-                with pytest.raises(RuntimeError, match="synchroniz"):
-                    data.sum().item()
-            syncs_raise(False)
-    assert_same_figures(Logged(tmp_path / "cuda"), Logged(tmp_path / "cpu"), rel=1e-3, abs=1e-4)
-
-
-@needs_cuda
-def test_values_on_cuda(folder):
-    model = torch.nn.Identity()
-    with hooklog.watch(model, folder, manual_step=True, every=1, strict=True, diagnose=False) as watcher:
-        for tensor in device_cases().values():
-            model(tensor.cuda().requires_grad_() * 1).backward(tensor.cuda().nan_to_num(0, 0, 0))
-            watcher.step()
-    check_device_cases(Logged(folder))
-
-
-@needs_cuda
-def test_cuda_graphs_give_no_stale_numbers(folder):
-    model = mlp().cuda()
-    compiled, optimizer = torch.compile(model, mode="reduce-overhead"), torch.optim.SGD(model.parameters(), 0.0)
-    expected = {}
-    with hooklog.watch(model, folder, every=2, strict=True):
-        for step in range(12):
-            optimizer.zero_grad()
-            output = compiled(torch.randn(8, 6, device="cuda") * (step + 1))
-            expected[step] = output.max().item()
-            output.sum().backward()
-            optimizer.step()
-    assert Logged(folder)["activation_max/4"] == pytest.approx({step: expected[step] for step in range(0, 12, 2)})

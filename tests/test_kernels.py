@@ -2,6 +2,7 @@
 
 import math
 
+import cases
 import pytest
 import torch
 from support import EVERYTHING, Logged, assert_same_figures, check_statistics, sgd, tapped, warns_once
@@ -16,6 +17,18 @@ BLOCK = 16384
 
 def test_they_are_built():
     assert kernels.ARE_BUILT and histograms.USES_KERNEL, "install a C compiler and Python's headers, then hooklog again"
+
+
+@pytest.mark.parametrize("path", ["", "torch"])
+def test_the_common_cases(folder, monkeypatch, path):
+    monkeypatch.setenv("HOOKLOG_KERNELS", path)
+    calls = []
+    monkeypatch.setattr(kernels, "reader", lambda *given, read=kernels.reader: calls.append(1) or read(*given))
+    with cases.recording(folder) as record:
+        for case in cases.all_cases().values():
+            record(case)
+    cases.check(folder, cases.all_cases())
+    assert bool(calls) == (path != "torch")
 
 
 def through(folder, *tensors, **options):

@@ -109,6 +109,12 @@ def test_a_callback_names_its_missing_extra(extra, absent, command, monkeypatch)
         importlib.import_module(f"hooklog.{extra}")
 
 
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs a free-threaded Python")
+def test_the_kernels_leave_the_gil_off():
+    code = "import sys, hooklog.core._kernels, hooklog.publish._histograms; print(sys._is_gil_enabled())"
+    assert run_python(code).stdout.split() == ["False"]
+
+
 def test_reading_a_run_imports_no_framework():
     code = f"""
         import sys, hooklog

@@ -95,8 +95,8 @@ static int64_t length_of(PyObject *shape, Py_ssize_t axis) { return PyLong_AsLon
 
 static PyObject *reader_units(Reader *self, PyObject *arguments) {
     Py_ssize_t axis, rank = PyTuple_GET_SIZE(self->shape);
-    PyObject *floor;
-    if (!PyArg_ParseTuple(arguments, "nO", &axis, &floor)) return NULL;
+    PyObject *floor, *with_values;
+    if (!PyArg_ParseTuple(arguments, "nOO", &axis, &floor, &with_values)) return NULL;
     float lowest = floor == Py_None ? -INFINITY : (float)PyFloat_AsDouble(floor);
     if (PyErr_Occurred()) return NULL;
     if (axis < -rank || axis >= rank) return PyErr_Format(PyExc_IndexError, "the tensor has no axis %zd", axis);
@@ -219,5 +219,10 @@ PyMODINIT_FUNC PyInit__kernels(void) {
     };
     for (int name = 0; name < NAMES; name++)
         if (!(names[name] = PyUnicode_InternFromString(spelled[name]))) return NULL;
-    return PyType_Ready(&reader_type) ? NULL : PyModule_Create(&definition);
+    PyObject *module = PyType_Ready(&reader_type) ? NULL : PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+    /* The globals are set once, during the import, and a reader never changes. */
+    if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+    return module;
 }

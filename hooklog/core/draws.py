@@ -23,18 +23,23 @@ class Draws:
 
     def places(self, size: int, device: torch.device, count: int, salt: int, stream: Hashable) -> Tensor:
         """In rising order. `salt` keeps the chunks of one tensor from all being drawn at the same places."""
-        kind = (count, salt, device, stream)
-        places = self._cache.get((size, kind))
+        key = (size, count, salt, device, stream)
+        places = self._cache.get(key)
         if places is None:
-            shuffle = self._cache.get(kind)
-            if shuffle is None:
-                strata = torch.arange(count, device=device)
-                noise = _hash(strata + (salt * count + 1))
-                shuffle = self._keep(kind, torch.stack([strata, noise.argsort(), noise]))
-            strata, ranks, noise = shuffle
+            strata, ranks, noise = self.shuffle(device, count, salt, stream)
             offsets = (ranks * size + noise % size) // count
-            places = self._keep((size, kind), (strata * size + offsets) // count)
+            places = self._keep(key, (strata * size + offsets) // count)
         return places
+
+    def shuffle(self, device: torch.device, count: int, salt: int, stream: Hashable) -> Tensor:
+        """What does not depend on the size: a row each of the strata, their offsets' ranks, and noise."""
+        key = (count, salt, device, stream)
+        shuffle = self._cache.get(key)
+        if shuffle is None:
+            strata = torch.arange(count, device=device)
+            noise = _hash(strata + (salt * count + 1))
+            shuffle = self._keep(key, torch.stack([strata, noise.argsort(), noise]))
+        return shuffle
 
     def on_host(self, count: int, salt: int, size: int) -> Array:
         return self.places(size, _CPU, count, salt, None).numpy()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hooklog.core import internals
+from hooklog.core.reduce import devices
 
 # On a CPU a chunk stays in cache between passes. On a device larger ones save launches.
 _HOST_CHUNK = 2**20
@@ -93,7 +94,7 @@ def chunks(dense: Tensor) -> Iterator[Tensor]:
         if size:
             yield dense
         return
-    dense = _in_memory_order(dense)
+    dense = in_memory_order(dense)
     if dense.is_contiguous():
         yield from dense.view(-1).split(limit)
     elif (row := size // len(dense)) <= limit:
@@ -110,8 +111,9 @@ def real(chunk: Tensor) -> Tensor:
     if chunk.is_quantized:
         return chunk.dequantize()
     if chunk.is_complex():
-        return chunk.to(torch.complex128).abs()
-    return chunk.to(torch.float64 if chunk.dtype in _WIDE and has_float64(chunk) else torch.float32).resolve_neg()
+        return chunk.to(torch.complex128 if devices.has_float64(chunk.device) else torch.complex64).abs()
+    is_wide = chunk.dtype in _WIDE and devices.has_float64(chunk.device)
+    return chunk.to(torch.float64 if is_wide else torch.float32).resolve_neg()
 
 
 class Scratch(threading.local):
@@ -122,7 +124,7 @@ class Scratch(threading.local):
 
     def flat(self, chunk: Tensor) -> Tensor:
         """`real`, in one dimension and in any order. It is good until the next call."""
-        chunk = _in_memory_order(chunk)
+        chunk = in_memory_order(chunk)
         if chunk.dtype is torch.float32 and chunk.is_contiguous() and not chunk.is_neg():
             return chunk.view(-1)
         if not chunk.is_cpu or chunk.is_quantized or chunk.is_complex():
@@ -135,11 +137,7 @@ class Scratch(threading.local):
         return flat
 
 
-def has_float64(tensor: Tensor) -> bool:
-    return not tensor.is_mps
-
-
-def _in_memory_order(dense: Tensor) -> Tensor:
+def in_memory_order(dense: Tensor) -> Tensor:
     """Channels-last and transposed tensors are contiguous in this order, and flatten with no copy."""
     if dense.is_contiguous():
         return dense

@@ -1,13 +1,12 @@
 """Reduce a tensor on the spot to a few figures and a small draw, keeping no reference to it.
 
-On a device nothing may be read: each figure stays a tensor until `Transfer` carries it over. A small tensor that
-the C kernels cannot read is just copied, and the background thread reduces many at once.
+This file chooses the way: the C kernels, the Triton kernel, or PyTorch's operations on the host or on a device. On a
+device nothing may be read: each figure stays a tensor until `Transfer` carries it over. A small tensor that no kernel
+reads is just copied, and the background thread reduces many at once.
 """
 
-import math
 import sys
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Protocol
 
@@ -15,10 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hooklog.core import internals, kernels, layouts, on_host
+from hooklog.core import kernels, layouts, on_host
 from hooklog.core.draws import Draws
+from hooklog.core.reduce import choice, devices
+from hooklog.core.reduce.on_device import OnDevice
 from hooklog.core.transfer import Transfer
-from hooklog.figures.readings import Data, Norm, Units, Values, host
+from hooklog.figures.readings import Data, Later, Norm, Units, Values
 from hooklog.figures.summary import Summary
 
 SMALL = 8192
@@ -27,18 +28,20 @@ _SLIVER = 32
 
 
 class Reader(Protocol):
-    """Measures one tensor, and must not outlive the hook that made it."""
+    """Measures one tensor, and must not outlive the hook that made it.
+
+    Ask for what is wanted in the order of the methods, since each may come free with those before it.
+    """
 
     shape: tuple[int, ...]
     """Empty unless it is a dense tensor of floats, the only kind that has units."""
 
+    def units(self, axis: int, floor: float | None, with_values: bool, /) -> Units | bytes:
+        """Which units along `axis` rise above 0, or fall below `floor`. `with_values` says that `values` comes next."""
+
     def values(self) -> list[Values | Summary]: ...
 
-    def norm(self) -> list[Norm]:
-        """Ask for this last: it may come free with the others."""
-
-    def units(self, axis: int, floor: float | None) -> Units | bytes:
-        """Which units along `axis` rise above 0, or fall below `floor` where there is one."""
+    def norm(self) -> list[Norm]: ...
 
 
 class Measure:
@@ -46,29 +49,41 @@ class Measure:
 
     def __init__(self, transfer: Transfer, histogram_values: int | None) -> None:
         self._transfer = transfer
-        self._most = histogram_values
-        self._small = min(SMALL, histogram_values or SMALL)
+        self._most = most = histogram_values or sys.maxsize
+        self._small = min(SMALL, most)
         self._draws = Draws()
         self._scratch = layouts.Scratch()
-        self._kernel = kernels.reader
-        most = min(histogram_values or sys.maxsize, sys.maxsize)
-        self.kernel_reader = partial(self._kernel, most, partial(self._draws.on_host, most, 0))
-        """Gives a tensor's reader where the C kernels can read it as it is, else None."""
+        self._on_device = OnDevice(transfer, self._draws)
+        path = choice.requested()
+        self._kernel = kernels.no_reader if path == "torch" else kernels.reader
+        self._c_reader = partial(self._kernel, most, partial(self._draws.on_host, most, 0))
+        self.kernel_reader: Callable[[Tensor], Reader | None] = self._c_reader
+        """Gives a tensor's reader where a kernel can read it as it is, else None."""
+        if path == "triton":
+            triton, c_reader = choice.Triton(transfer, self._draws, most), self._c_reader
+            self.kernel_reader = lambda tensor: triton.reader(tensor) or c_reader(tensor)
 
     def reader(self, tensor: Tensor) -> Reader:
         return self.kernel_reader(tensor) or _TorchReader(self, tensor.detach() if tensor.requires_grad else tensor)
 
     def copy(self, dense: Tensor) -> Data:
         """Its values and shape, safe from later changes in place."""
-        values = dense if dense.dtype is torch.float32 else layouts.real(dense)
+        is_sent_as_it_is = dense.dtype is torch.float32 or (dense.dtype in layouts.NARROW_FLOATS and not dense.is_cpu)
+        values = dense if is_sent_as_it_is else layouts.real(dense)
         values = values.clone(memory_format=torch.contiguous_format)
         return values.numpy() if values.is_cpu else self._transfer.later(values)
 
     def is_small(self, tensor: Tensor) -> bool:
         return layouts.is_dense(tensor) and 0 < tensor.numel() <= self._small
 
-    def values(self, tensor: Tensor) -> list[Values | Summary]:
-        if layouts.is_one_chunk(tensor) and self._most is not None and tensor.numel() > self._most:
+    def _is_reduced_in_place(self, tensor: Tensor) -> bool:
+        return not tensor.is_cpu and self._on_device.reads_in_place(tensor) and tensor.numel() > self._most
+
+    def values(self, tensor: Tensor, extremes: Later | None = None) -> list[Values | Summary]:
+        """`extremes` are those that `units` gave for this tensor."""
+        if self._is_reduced_in_place(tensor):
+            return [*self._on_device.values(tensor, self._most, extremes)]
+        if layouts.is_one_chunk(tensor) and tensor.numel() > self._most:
             return [self._reduce(self._scratch.flat(tensor), self._most, salt=0)]
         parts, zeros = layouts.dense_parts(tensor)
         if zeros < 0:
@@ -78,7 +93,7 @@ class Measure:
         for part in parts:
             for chunk in layouts.chunks(part):
                 count = chunk.numel()
-                quota = count if self._most is None else -(-self._most * count // size)
+                quota = -(-self._most * count // size)
                 if quota >= count:
                     readings.append(Values(count, self.copy(chunk)))
                 else:
@@ -88,81 +103,65 @@ class Measure:
         return readings
 
     def _reduce(self, flat: Tensor, quota: int, salt: int) -> Values | Summary:
+        if not flat.is_cpu:
+            return self._on_device.summarize(flat, quota, salt)
         if reader := self._kernel(quota, partial(self._draws.on_host, quota, salt), flat):
             return reader.values()[0]
-        places = self._draws.places(flat.numel(), flat.device, quota, salt, self._transfer.stream_of(flat))
-        if flat.is_cpu:
-            return on_host.summarize(flat, places)
-        draw = flat.index_select(0, places)
-        low, high = torch.aminmax(flat)
-        variance, mean = torch.var_mean(flat, correction=0)
-        # Zero times a value is zero unless it is NaN or inf. A chunk's count is exact in float32.
-        nonfinite = torch.linalg.vector_norm(flat * 0, ord=0)
-        later = self._transfer.later
-        return Values(flat.numel(), later(draw), later(low, high, mean, variance, nonfinite))
+        return on_host.summarize(flat, self._draws.places(flat.numel(), flat.device, quota, salt, None))
 
     def norms(self, tensors: Iterable[Tensor]) -> list[list[Norm]]:
-        """For each tensor, readings that pool to its L2 norm. One batched call serves each device and dtype."""
+        """For each tensor, readings that pool to its L2 norm.
+
+        These never take the Triton kernel: PyTorch's batched norm reads each once too, and many in a launch.
+        """
         readings: list[list[Norm]] = []
-        batches: dict[tuple[torch.device, torch.dtype], list[tuple[list[Norm], Tensor]]] = defaultdict(list)
+        on_devices: list[tuple[list[Norm], Tensor]] = []
         for tensor in tensors:
-            if reader := self.kernel_reader(tensor):
+            if reader := self._c_reader(tensor):
                 readings.append(reader.norm())
                 continue
-            layouts.require_storage(tensor)
+            _require_values(tensor)
             own: list[Norm] = []
             readings.append(own)
             for chunk in _chunks_of(tensor):
                 if chunk.is_cpu:
                     flat = self._scratch.flat(chunk)
-                    own += reader.norm() if (reader := self.kernel_reader(flat)) else [on_host.norm(flat)]
-                elif chunk.dtype in layouts.NARROW_FLOATS:
-                    batches[chunk.device, chunk.dtype].append((own, chunk))
+                    own += reader.norm() if (reader := self._c_reader(flat)) else [on_host.norm(flat)]
                 else:
-                    own.append(self._scaled_norm(self._scratch.flat(chunk)))
-        for batch in batches.values():
-            members = [chunk for _, chunk in batch]
-            # Squares of float32 values neither overflow nor vanish in float64.
-            norms = internals.norms(members, torch.float64 if layouts.has_float64(members[0]) else torch.float32)
-            for (own, _), norm in zip(batch, norms):
-                own.append(self._transfer.later(norm))
+                    on_devices.append((own, chunk))
+        if on_devices:
+            self._on_device.add_norms(on_devices)
         return readings
 
-    def _scaled_norm(self, flat: Tensor) -> Norm:
-        limits = torch.finfo(flat.dtype)
-        peak = torch.linalg.vector_norm(flat, ord=math.inf).clamp(limits.tiny, limits.max)
-        return self._transfer.later(torch.linalg.vector_norm(flat / peak) * peak)
-
-    def units(self, dense: Tensor, axis: int, floor: float | None) -> Units:
+    def units(self, dense: Tensor, axis: int, floor: float | None, with_values: bool) -> tuple[Units, Later | None]:
+        """With them come the extremes for `values`, where the same read gives those."""
         axis %= dense.dim()
+        if with_values and self._is_reduced_in_place(dense):
+            return self._on_device.units_and_extremes(dense, axis, floor)
         others = [other for other in range(dense.dim()) if other != axis]
-        if dense.is_cpu and axis:
+        if not dense.is_cpu:
+            return self._on_device.units(dense, others, floor), None
+        if axis:
             # In a healthy layer the first examples already show every unit on.
             examples = -(-_SLIVER * dense.shape[axis] * len(dense) // dense.numel())
-            if (high := host(self._keep(dense[:examples].amax(others)))).min() > 0:
-                return Units(high)
-        if floor == 0 and not dense.is_cpu:
-            return Units(self._keep(torch.linalg.vector_norm(dense, ord=math.inf, dim=others)))
-        low = None if floor is None else self._keep(dense.amin(others))
-        return Units(self._keep(dense.amax(others)), low=low, floor=floor or 0.0)
-
-    def _keep(self, fresh: Tensor) -> Data:
-        """As `copy`, for a tensor that nobody else holds."""
-        values = layouts.real(fresh)
-        return values.numpy() if values.is_cpu else self._transfer.later(values)
+            if (high := layouts.real(dense[:examples].amax(others)).numpy()).min() > 0:
+                return Units(high), None
+        low = None if floor is None else layouts.real(dense.amin(others)).numpy()
+        return Units(layouts.real(dense.amax(others)).numpy(), low=low, floor=floor or 0.0), None
 
 
 class _TorchReader:
     """One copy of a small tensor serves for all that is asked of it."""
 
-    __slots__ = ("_copy", "_is_small", "_measure", "_tensor", "shape")
+    __slots__ = ("_copy", "_extremes", "_is_small", "_measure", "_tensor", "shape")
 
     def __init__(self, measure: Measure, tensor: Tensor) -> None:
-        layouts.require_storage(tensor)
+        _require_values(tensor)
         self._measure, self._tensor, self._is_small = measure, tensor, measure.is_small(tensor)
         has_units = tensor.dtype in layouts.PLAIN_FLOATS and layouts.is_dense(tensor)
         self.shape: tuple[int, ...] = tensor.shape if has_units else ()
         self._copy: Data | None = None
+        self._extremes: Later | None = None
 
     def _whole(self) -> Data:
         if self._copy is None:
@@ -172,17 +171,23 @@ class _TorchReader:
     def values(self) -> list[Values | Summary]:
         if self._is_small:
             return [Values(self._tensor.numel(), self._whole())]
-        return self._measure.values(self._tensor)
+        return self._measure.values(self._tensor, self._extremes)
 
     def norm(self) -> list[Norm]:
         if self._copy is not None or (self._is_small and self._tensor.is_cpu):
             return [self._whole()]
         return self._measure.norms([self._tensor])[0]
 
-    def units(self, axis: int, floor: float | None) -> Units:
+    def units(self, axis: int, floor: float | None, with_values: bool, /) -> Units:
         if self._is_small:
             return Units(self._whole(), axis, None if floor is None else self._whole(), floor or 0.0)
-        return self._measure.units(self._tensor, axis, floor)
+        units, self._extremes = self._measure.units(self._tensor, axis, floor, with_values)
+        return units
+
+
+def _require_values(tensor: Tensor) -> None:
+    devices.refuse_traced(tensor)
+    layouts.require_storage(tensor)
 
 
 def _chunks_of(tensor: Tensor) -> list[Tensor]:

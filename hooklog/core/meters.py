@@ -64,16 +64,13 @@ class FullMeter:
             ledger.add(Channel.MODEL_INPUT, name, reader.values(), place)
 
     def _output(self, ledger: Ledger, name: str, reader: Reader, place: Placement | None, layer: Layer) -> None:
+        has_units = layer.role in _HAVE_UNITS and (place is None or place.shards == 1)
+        if has_units and (axis := self._unit_axis(layer, reader.shape)) is not None:
+            units = reader.units(axis, _SMOOTH_FLOOR if layer.role is _SMOOTH else None, True)
+            ledger.add(Channel.OUTPUT_UNITS, name, [units], place)
+            if layer.role is _AFFINE and not is_surely_all_on(units):
+                self._may_be_dead[name] = (len(reader.shape), axis)
         ledger.add(Channel.OUTPUT, name, reader.values(), place)
-        if layer.role not in _HAVE_UNITS or (place is not None and place.shards > 1):
-            return
-        axis = self._unit_axis(layer, reader.shape)
-        if axis is None:
-            return
-        units = reader.units(axis, _SMOOTH_FLOOR if layer.role is _SMOOTH else None)
-        ledger.add(Channel.OUTPUT_UNITS, name, [units], place)
-        if layer.role is _AFFINE and not is_surely_all_on(units):
-            self._may_be_dead[name] = (len(reader.shape), axis)
 
     def _unit_axis(self, layer: Layer, shape: tuple[int, ...]) -> int | None:
         """The axis of features or channels, where dead units have a meaning."""
@@ -87,13 +84,13 @@ class FullMeter:
         return self._axis_by_shape.get(shape, None if len(shape) == 3 else 1)
 
     def _output_gradient(self, ledger: Ledger, name: str, reader: Reader, place: Placement | None) -> None:
-        if self._histograms:
-            ledger.add(Channel.OUTPUT_GRAD, name, reader.values(), place)
         if name in self._may_be_dead:
             rank, axis = self._may_be_dead[name]
             # A Linear's gradient may come in the shape of its base, with the leading axes joined.
             if len(reader.shape) == rank or (axis == -1 and len(reader.shape) == 2):
-                ledger.add(Channel.GRAD_UNITS, name, [reader.units(axis, 0.0)], place)
+                ledger.add(Channel.GRAD_UNITS, name, [reader.units(axis, 0.0, self._histograms)], place)
+        if self._histograms:
+            ledger.add(Channel.OUTPUT_GRAD, name, reader.values(), place)
         if self._norms:
             ledger.add(Channel.OUTPUT_GRAD_NORM, name, reader.norm(), place)
 

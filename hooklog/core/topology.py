@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hooklog.core import internals, layouts
 from hooklog.core.deepspeed import DeepSpeed
+from hooklog.core.reduce import devices
 from hooklog.figures.readings import Placement
 
 PARTIAL = (
@@ -73,6 +74,7 @@ class Topology:
 
     def __init__(self, wrappers: Sequence[nn.Module]) -> None:
         """The last of `wrappers` is the model itself."""
+        devices.refuse_traced_model(wrappers[-1])
         self.deepspeed = DeepSpeed(wrappers[-1])
         self._ddp_ranks: frozenset[int] | None = None
         for wrapper in wrappers:

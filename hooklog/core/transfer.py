@@ -5,6 +5,7 @@ snapshot on once all that it needs has landed.
 """
 
 import threading
+import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
@@ -22,6 +23,15 @@ from hooklog.figures.summary import Array
 # Elsewhere the backend chooses the destination of a non-blocking copy.
 PINNING_DEVICES = {"cuda", "xpu"}
 _SPARE_BUFFERS = 4
+# A device that hangs, as in a collective that another rank has left, must not hang `close` too.
+WAIT_SECONDS = 30.0
+# numpy has no bfloat16, so its bits travel as uint16.
+_HOST_DTYPES: dict[torch.dtype, type] = {
+    torch.float64: np.float64,
+    torch.float32: np.float32,
+    torch.float16: np.float16,
+    torch.bfloat16: np.uint16,
+}
 
 
 @dataclass
@@ -48,10 +58,11 @@ class Transfer:
         return None if current is None else current(tensor.device)
 
     def later(self, *tensors: Tensor) -> Later:
-        """One float32 or float64 tensor, or several 0-d ones, that nobody will change."""
-        later = Later(tensors, tuple(tensors[0].shape) if len(tensors) == 1 else (len(tensors),))
+        """Floats that nobody will change: one tensor, or several of one dtype and size, which arrive flat."""
+        first = tensors[0]
+        later = Later(tensors, tuple(first.shape) if len(tensors) == 1 else (len(tensors) * first.numel(),))
         with self._lock:
-            self._streams[tensors[0].device].add(self.stream_of(tensors[0]))
+            self._streams[first.device].add(self.stream_of(first))
             self._unsent.append(weakref.ref(later))
             if len(self._unsent) > self._prune_at:
                 self._unsent = [reference for reference in self._unsent if reference() is not None]
@@ -80,11 +91,7 @@ class Transfer:
             stream.wait_stream(other)  # type: ignore[attr-defined]
             for tensor in tensors:
                 tensor.record_stream(stream)
-        by_dtype = defaultdict(list)
-        for tensor in tensors:
-            by_dtype[tensor.dtype].append(tensor.reshape(-1))
-        joined = [torch.cat(group).view(torch.uint8) for group in by_dtype.values()]
-        packed = joined[0] if len(joined) == 1 else torch.cat(joined)
+        packed = torch.cat([tensor.reshape(-1).view(torch.uint8) for tensor in tensors])
         if device.type in PINNING_DEVICES:
             destination, buffer = self._pool.lend(packed.numel())
             destination.copy_(packed, non_blocking=True)
@@ -92,19 +99,19 @@ class Transfer:
             buffer = packed.to("cpu", non_blocking=True).numpy()
         layout: list[tuple[Later, int, type]] = []
         for later in laters:
-            dtype = np.float64 if later.tensors[0].dtype is torch.float64 else np.float32
+            dtype = _HOST_DTYPES[later.tensors[0].dtype]
             layout.append((later, sum(tensor.nbytes for tensor in later.tensors), dtype))
             later.tensors = ()
         return _Copy(layout, buffer, _record_event(device, stream))
 
     def land(self, wait: bool = False) -> None:
-        """Fill in the readings whose copy has finished."""
+        """Fill in the readings whose copy has finished. With `wait` that is all of them, or this raises."""
         with self._lock:
             for copy in self.in_flight:
                 if not isinstance(copy, _Copy) or not copy.laters:
                     continue
                 if copy.event is not None and wait:
-                    copy.event.synchronize()
+                    _wait_for(copy.event)
                 elif copy.event is not None and not copy.event.query():
                     break
                 start = 0
@@ -115,7 +122,11 @@ class Transfer:
             self._forget_landed_copies()
 
     def landed(self, wait: bool = False) -> Iterator[Snapshot]:
-        self.land(wait)
+        try:
+            self.land(wait)
+        except TimeoutError:
+            yield from self.landed()
+            raise
         while True:
             with self._lock:
                 if not self.in_flight or not isinstance(snapshot := self.in_flight[0], Snapshot):
@@ -131,6 +142,16 @@ class Transfer:
     def bytes_in_flight(self) -> int:
         with self._lock:
             return sum(copy.buffer.nbytes for copy in self.in_flight if isinstance(copy, _Copy))
+
+
+def _wait_for(event: Any) -> None:
+    """By polling, since `synchronize` has no timeout."""
+    started = time.monotonic()
+    while not event.query():
+        waited = time.monotonic() - started
+        if waited > WAIT_SECONDS:
+            raise TimeoutError(f"the device has not delivered a sample's figures after {WAIT_SECONDS:g} s")
+        time.sleep(min(waited / 20, 0.01))
 
 
 def _record_event(device: torch.device, stream: Hashable) -> Any:

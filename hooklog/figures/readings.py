@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hooklog.figures import summary
+from hooklog.figures import estimates, summary
 from hooklog.figures.summary import Array, Summary
 
 
@@ -70,27 +70,62 @@ class Later:
         return 0 if self.array is None else self.array.nbytes
 
 
-Data = Array | Later
+@dataclass(slots=True)
+class Part:
+    """A stretch of a flat `Later`. With a `dtype`, its ends count bytes."""
+
+    whole: Later
+    start: int
+    stop: int
+    dtype: type | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.whole.array is None else host(self).nbytes
+
+
+Data = Array | Later | Part
 
 
 def host(data: Data) -> Array:
+    """16-bit floats cross as they are, and become float32 here."""
+    if isinstance(data, Part):
+        whole = host(data.whole)
+        if data.dtype is None:
+            return whole[data.start : data.stop]
+        return whole.view(np.uint8)[data.start : data.stop].view(data.dtype)
     if not isinstance(data, Later):
         return data
-    if data.array is None:
+    array = data.array
+    if array is None:
         raise RuntimeError("its figures never left the device")
-    return data.array
+    if array.dtype == np.uint16:  # a bfloat16 is the upper half of a float32
+        array = data.array = np.left_shift(array, 16, dtype=np.uint32).view(np.float32)
+    elif array.dtype == np.float16:
+        array = data.array = array.astype(np.float32)
+    return array
+
+
+class RowFigures(NamedTuple):
+    """What PyTorch's operations tell of a tensor on a device, seen as rows of equal length."""
+
+    extremes: Later
+    """The least values of some parts that cover it, then their greatest. A NaN hides both of its part's."""
+    moments: Later
+    """Each row's mean, then each one's variance, then each one's count of non-finite values."""
 
 
 @dataclass(slots=True)
 class Values:
-    """A draw from a tensor, and its minimum, maximum, mean, variance and non-finite count from the device.
+    """A draw from a tensor, and its figures from the device.
 
+    The Triton kernel's are final: minimum, maximum, mean, deviation, non-finite count and whether it is poisoned.
     Without `figures` the draw is the whole tensor, and the background thread works them out.
     """
 
     size: int
     draw: Data
-    figures: Later | None = None
+    figures: RowFigures | Part | None = None
 
     @property
     def nbytes(self) -> int:
@@ -107,8 +142,18 @@ class Units:
     floor: float = 0.0
 
 
+@dataclass(slots=True)
+class ScaledNorm:
+    """Two factors, whose product the device's widest dtype may not hold."""
+
+    factors: Later
+
+    def product(self) -> float:
+        return float(math.prod(host(self.factors).tolist()))
+
+
 # A norm reading is the norm itself, or any vector that has that norm.
-Norm = float | Data
+Norm = float | ScaledNorm | Data
 # Units that were looked at on the spot are bytes: 1 for each that is on, else 0.
 Reading = Values | Summary | Units | bytes | Norm
 
@@ -173,17 +218,17 @@ class Ledger:
 _BOOKKEEPING_BYTES = 300
 
 
-def _data_of(reading: Reading) -> tuple[Data, ...]:
-    if isinstance(reading, float | bytes):
-        return ()
-    if isinstance(reading, Values | Summary):
-        return (reading.draw,)
-    return (reading.high,) if isinstance(reading, Units) else (reading,)
-
-
 def _is_on_host(reading: Reading) -> bool:
-    # All that belongs to one reading travels in one copy.
-    return not any(isinstance(data, Later) and data.array is None for data in _data_of(reading))
+    # A reading's draw is the last of it to be sent.
+    if isinstance(reading, Values):
+        reading = reading.draw
+    elif isinstance(reading, Units):
+        reading = reading.high
+    elif isinstance(reading, ScaledNorm):
+        reading = reading.factors
+    if isinstance(reading, Part):
+        reading = reading.whole
+    return not isinstance(reading, Later) or reading.array is not None
 
 
 def _pooled(channel: Channel, readings: list[Any], most: int | None) -> Reading:
@@ -195,8 +240,9 @@ def _pooled(channel: Channel, readings: list[Any], most: int | None) -> Reading:
 
 
 def norms_of(readings: Sequence[Norm]) -> list[float]:
-    found = iter(summary.norms([host(reading) for reading in readings if not isinstance(reading, float)]))
-    return [reading if isinstance(reading, float) else next(found) for reading in readings]
+    plain = [item.product() if isinstance(item, ScaledNorm) else item for item in readings]
+    found = iter(summary.norms([host(item) for item in plain if not isinstance(item, float)]))
+    return [item if isinstance(item, float) else next(found) for item in plain]
 
 
 def pool_norms(norms: Sequence[float]) -> float:
@@ -248,20 +294,18 @@ def summarize(readings: Sequence[Values | Summary]) -> list[Summary]:
             summaries.append(item)
         elif item.figures is None:
             summaries.append(next(described))
+        elif isinstance(item.figures, RowFigures):
+            summaries.append(estimates.from_rows(item.size, host(item.draw), *map(host, item.figures)))
         else:
-            summaries.append(_from_device(item.size, host(item.draw), *host(item.figures).tolist()))
+            summaries.append(_from_kernel(item.size, host(item.draw), *host(item.figures).tolist()))
     return summaries
 
 
-def _from_device(
-    size: int, draw: Array, low: float, high: float, mean: float, variance: float, nonfinite: float
+def _from_kernel(
+    size: int, draw: Array, low: float, high: float, mean: float, std: float, nonfinite: float, poisoned: float
 ) -> Summary:
-    if not nonfinite and low == high:
-        return Summary(size, draw, low, high, low, 0.0)
-    # A device cannot choose a careful path without a sync. Where its sums cannot be trusted, the draw stands in.
-    if not nonfinite and math.isfinite(mean) and max(1e-30, 1e-8 * mean * mean) < variance < math.inf:
-        return Summary(size, draw, low, high, mean, math.sqrt(variance))
-    drawn = summary.describe(draw)
-    poisoned = not high < math.inf
-    low, high = (low if math.isfinite(low) else drawn.low), (high if math.isfinite(high) else drawn.high)
-    return Summary(size, draw, low, high, drawn.mean, drawn.std, int(nonfinite), poisoned)
+    if nonfinite == size:
+        low = high = mean = std = math.nan
+    elif low == high:
+        mean, std = low, 0.0
+    return Summary(size, draw, low, high, mean, std, int(nonfinite), poisoned > 0)

@@ -120,13 +120,13 @@ def pool(parts: Sequence[Summary], most: int | None) -> Summary:
     known = [part for part in parts if part.has_statistics]
     if known:
         low, high = min(part.low for part in known), max(part.high for part in known)
-        mean, std = (low, 0.0) if low == high else _pooled_moments(known, max(-low, high))
+        mean, std = (low, 0.0) if low == high else pooled_moments(known, max(-low, high))
     nonfinite, poisoned = sum(part.nonfinite for part in parts), any(part.poisoned for part in parts)
     draw = redraw(parts, size if most is None else min(size, most)) if size else np.zeros(0)
     return Summary(size, draw, low, high, mean, std, nonfinite, poisoned)
 
 
-def _pooled_moments(parts: Sequence[Summary], peak: float) -> tuple[float, float]:
+def pooled_moments(parts: Sequence[Summary], peak: float) -> tuple[float, float]:
     weights = np.array([part.size - part.nonfinite for part in parts], dtype=np.float64)
     weights /= weights.sum()
     exponent = math.frexp(peak)[1]

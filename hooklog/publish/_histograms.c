@@ -160,4 +160,11 @@ static PyObject *fit(PyObject *module, PyObject *arguments) {
 static PyMethodDef functions[] = {{"fit", fit, METH_VARARGS}, {NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_histograms", NULL, -1, functions};
 
-PyMODINIT_FUNC PyInit__histograms(void) { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit__histograms(void) {
+    PyObject *module = PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+    /* There is no state but the caller's own draw. */
+    if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+    return module;
+}

@@ -7,18 +7,26 @@ import json
 import math
 import sys
 import threading
+import time
+import warnings
 from collections import Counter
+from unittest import mock
 
+import cases
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 import hooklog
+from hooklog.core import transfer
+from hooklog.core.reduce import devices
 
 aten = torch.ops.aten
 NOTES = {"waits": [], "copies": 0, "background_calls": 0}
 OPS = Counter()
+MOVED = []
+LACKS = set()
 WAITING_OPS = {aten._local_scalar_dense, aten.is_nonzero, aten.equal, aten.nonzero, aten.masked_select, aten.bincount}
 
 
@@ -30,19 +38,20 @@ class Event:
     """A copy lands, and fills its destination, only at the third poll."""
 
     in_flight = []  # noqa: RUF012
+    polls_needed = 3
 
     def record(self, stream=None):
-        self.polls, self.copies, Event.in_flight = 0, Event.in_flight, []
+        self.polls_left, self.copies, Event.in_flight = Event.polls_needed, Event.in_flight, []
 
     def query(self):
         note_thread()
-        self.polls += 1
-        if self.polls >= 3:
+        self.polls_left -= 1
+        if self.polls_left <= 0:
             self.land()
-        return self.polls >= 3
+        return self.polls_left <= 0
 
     def synchronize(self):
-        NOTES["waits"].append("synchronize")
+        NOTES["waits"].append("Event.synchronize")
         self.land()
 
     def land(self):
@@ -51,10 +60,29 @@ class Event:
             destination.copy_(values)
 
 
+class Stream:
+    def synchronize(self):
+        NOTES["waits"].append("Stream.synchronize")
+
+
 class Backend(_DummyBackendModule):
-    Event = Event
+    Event, stream = Event, Stream()
+
+    def current_stream(self, device=None):
+        return self.stream
+
+    def synchronize(self, device=None):
+        NOTES["waits"].append("synchronize")
 
 
+def sleep(seconds, sleep=time.sleep):
+    """Polling in a loop is a wait too."""
+    if threading.current_thread() is threading.main_thread():
+        NOTES["waits"].append("sleep")
+    sleep(seconds)
+
+
+time.sleep = sleep
 _setup_privateuseone_for_python_backend("sim", Backend())
 DEVICE = torch.device("sim", 0)
 
@@ -85,10 +113,21 @@ class OnDevice(torch.Tensor):
         if "device" in kwargs:
             kwargs["device"] = torch.device("cpu")
         plain_args, plain_kwargs = pytree.tree_map_only(OnDevice, lambda tensor: tensor.held, (args, kwargs))
-        result = func(*plain_args, **plain_kwargs)
+        if "out" in kwargs and "out=" in LACKS:
+            raise NotImplementedError(f"{func} is not implemented for this device")
+        result = checked(func(*plain_args, **plain_kwargs))
+        if not func.is_view and "empty" not in packet.__name__:
+            operands = pytree.tree_leaves([result] if packet is aten.index_select else [plain_args, result])
+            MOVED.append(sum(operand.nbytes for operand in operands if isinstance(operand, torch.Tensor)))
         if func._schema.is_mutable and isinstance(args[0], OnDevice):
-            return args[0]
+            return kwargs.get("out", args[0])
         return pytree.tree_map_only(torch.Tensor, OnDevice, result)
+
+
+def checked(result):
+    if "float64" in LACKS and any(getattr(leaf, "dtype", None) is torch.float64 for leaf in pytree.tree_leaves(result)):
+        raise TypeError("this device has no float64")
+    return result
 
 
 def to_host(destination, source, non_blocking):
@@ -103,7 +142,7 @@ def to_host(destination, source, non_blocking):
 
 def on_device(factory):
     def create(*args, **kwargs):
-        return OnDevice(factory(*args, **{**kwargs, "device": "cpu"}))
+        return OnDevice(checked(factory(*args, **{**kwargs, "device": "cpu"})))
 
     return create
 
@@ -117,7 +156,6 @@ PINNED = set()
 
 def pretend_to_pin():
     """Take the path of a CUDA device, with ordinary memory standing in for pinned."""
-    from hooklog.core import transfer
 
     def allocate(size):
         buffer = torch.empty(size, dtype=torch.uint8)
@@ -162,7 +200,15 @@ def training(folder, options, pinned=False, **loop):
 
 def control(folder):
     caught = {}
-    for name, read in (("item", lambda tensor: tensor.sum().item()), ("cpu", lambda tensor: tensor.cpu())):
+    reads = {
+        "item": lambda tensor: tensor.sum().item(),
+        "cpu": lambda tensor: tensor.cpu(),
+        "event": lambda _: (event := torch.sim.Event(), event.record(), event.synchronize()),
+        "stream": lambda _: torch.sim.current_stream().synchronize(),
+        "device": lambda _: torch.sim.synchronize(),
+        "polling": lambda _: time.sleep(0),
+    }
+    for name, read in reads.items():
         model = build(OnDevice)
         model[0].register_forward_hook(lambda _, __, output, read=read: (read(output.detach()), output)[1])
         NOTES["waits"].clear()
@@ -185,16 +231,42 @@ def operations(folder):
     return {"sampled": sampled, "unsampled": unsampled}
 
 
-def values(folder):
-    from support import device_cases
-
-    model = nn.Identity()
-    with hooklog.watch(model, folder, manual_step=True, every=1, strict=True, diagnose=False) as watcher:
-        for tensor in device_cases().values():
-            output = model(OnDevice(torch.zeros_like(tensor)).requires_grad_() + OnDevice(tensor))
-            output.backward(OnDevice(tensor.nan_to_num(0, 0, 0)))
-            watcher.step()
+def values(folder, lacks=()):
+    LACKS.update(lacks)
+    with cases.recording(folder) as record:
+        for case in cases.all_cases(with_float64="float64" not in lacks).values():
+            record(case, OnDevice)
         return {"waits": list(NOTES["waits"])}
+
+
+def traffic(folder):
+    """What one bfloat16 output and its gradient cost, in launches and in reads or writes of their size."""
+    tensor = torch.randn(2048, 3072).bfloat16()
+
+    def count(layer, shape, enabled):
+        with cases.recording(f"{folder}/{layer}", enabled=enabled) as record:
+            for _ in range(2):
+                MOVED.clear()
+                record(cases.Case(tensor.view(shape), layers=[layer]), OnDevice)
+        return len(MOVED), sum(MOVED) / tensor.nbytes
+
+    return {
+        layer: [watched - plain for watched, plain in zip(count(layer, shape, True), count(layer, shape, False))]
+        for layer, shape in {"linear": (2048, 3072), "conv": (8, 64, 96, 128)}.items()
+    }
+
+
+def hang(folder):
+    """The device stops after step 1, and the copy of that step lands while `close` waits."""
+    model = build(OnDevice)
+    with warnings.catch_warnings(record=True) as caught, mock.patch.object(transfer, "WAIT_SECONDS", 0.2):
+        warnings.simplefilter("always")
+        with hooklog.watch(model, folder, every=1):
+            with mock.patch.object(Event, "polls_needed", 20):
+                fit(model, OnDevice, steps=2)
+            with mock.patch.object(Event, "polls_needed", math.inf):
+                fit(model, OnDevice, steps=2)
+    return [str(warning.message) for warning in caught]
 
 
 def flight(folder):
@@ -215,6 +287,9 @@ if __name__ == "__main__":
     results = {}
     for name, (scenario, arguments) in json.loads(sys.argv[2]).items():
         NOTES.update(waits=[], copies=0)
-        OPS.clear()
+        for state in (OPS, LACKS):
+            state.clear()
+        devices.has_float64.cache_clear()
+        devices.widens_as_it_reduces.cache_clear()
         results[name] = globals()[scenario](f"{sys.argv[1]}/{name}", **arguments)
     print(json.dumps(results))
