@@ -6,7 +6,7 @@ TORCH_VERSIONS ?= 2.9.1 2.14.1
 BIN := $(VENV)/bin
 PYTEST := pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test lint browser bench test-torch-versions
+.PHONY: demo test lint browser bench gpu-check test-torch-versions
 
 demo: $(VENV)/.has-demo
 	$(BIN)/hooklog demo
@@ -25,6 +25,10 @@ browser: $(VENV)/.has-dev
 
 bench: $(VENV)/.has-dev $(VENV)/.has-peers
 	$(BIN)/python -m benchmarks.speed
+
+# It installs nothing, so it needs no network. With no environment here it uses $(PYTHON)'s.
+gpu-check:
+	@$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 # Each environment takes a few GB, and is removed afterwards.
 test-torch-versions: browser

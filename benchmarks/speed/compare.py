@@ -7,48 +7,34 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-import torch
-
-from .tools import EAGER, PEERS, TOOLS, wait_for
+from .tools import PEERS, TOOLS
 from .workloads import Training
 
 WARM_UP = 4
 DEFAULT_EVERY = 50
 
 
-def take_turns(runs, device, seconds, least_rounds):
-    """`runs` names pairs of workload and tool. For each: step times, bytes on disk for a step, peak memory on a GPU."""
-    times, peaks = {name: [] for name in runs}, dict.fromkeys(runs, 0)
+def take_turns(runs, seconds, least_rounds):
+    """`runs` names pairs of workload and tool. For each: step times, and bytes on disk for a step."""
+    times = {name: [] for name in runs}
     with tempfile.TemporaryDirectory() as root:
         with ExitStack() as stack:
             trainings, finish = {}, {}
             for name, (workload, tool) in runs.items():
-                trainings[name] = Training(workload, device)
+                trainings[name] = Training(workload)
                 finish[name] = stack.enter_context(tool(trainings[name].model, f"{root}/{name}"))
             order, shuffler, rounds, deadline = list(runs), random.Random(0), 0, None
             while rounds < WARM_UP + least_rounds or time.monotonic() < deadline or rounds % 2:
                 shuffler.shuffle(order)
                 for name in order:
-                    elapsed, peaks[name] = timed(trainings[name], finish[name], peaks[name] if rounds > WARM_UP else 0)
-                    times[name].append(elapsed)
+                    started = time.perf_counter()
+                    trainings[name].step()
+                    finish[name]()
+                    times[name].append(time.perf_counter() - started)
                 rounds += 1
                 deadline = time.monotonic() + seconds if rounds <= WARM_UP else deadline
         sizes = {name: sum(file.stat().st_size for file in Path(root, name).rglob("*")) / rounds for name in runs}
-    return {name: own[WARM_UP:] for name, own in times.items()}, sizes, peaks
-
-
-def timed(training, finish, peak):
-    on_gpu = training.device.type == "cuda"
-    wait_for(training.device)
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-        held = torch.cuda.memory_allocated()
-    started = time.perf_counter()
-    training.step()
-    finish()
-    wait_for(training.device)
-    elapsed = time.perf_counter() - started
-    return elapsed, max(peak, torch.cuda.max_memory_allocated() - held) if on_gpu else 0
+    return {name: own[WARM_UP:] for name, own in times.items()}, sizes
 
 
 def extra_times(times):
@@ -65,29 +51,28 @@ def extra_times(times):
     return extra
 
 
-def compare(workload, device, seconds, peers):
-    """The peers take their turns apart, or the others would have few rounds. Ordinary hooks cannot be compiled."""
-    tools = {name: tool for name, tool in TOOLS.items() if not workload.compiled or name not in EAGER}
-    groups = [(tools, seconds, workload.least_rounds)]
-    if peers and not workload.compiled:
+def compare(workload, seconds, peers):
+    """The peers take their turns apart, or the others would have few rounds."""
+    groups = [(TOOLS, seconds, workload.least_rounds)]
+    if peers:
         groups.append(({"unwatched": TOOLS["unwatched"], **PEERS}, seconds / 8, 4))
     rows, steps = {}, []
     for tools, group_seconds, least_rounds in groups:
         runs = {name: (workload, tool) for name, (tool, _) in tools.items()}
-        times, sizes, peaks = take_turns(runs, device, group_seconds, least_rounds)
+        times, sizes = take_turns(runs, group_seconds, least_rounds)
         steps.append(statistics.median(times["unwatched"]))
         for name, (extra, doubt) in extra_times(times).items():
-            rows.setdefault(name, (extra, doubt, steps[-1], len(times[name]), sizes[name], peaks[name]))
+            rows.setdefault(name, (extra, doubt, steps[-1], len(times[name]), sizes[name]))
 
     print(f"\n### {workload.title}: {steps[0] * 1e3:.1f} ms a step\n")
-    print("| tool | extra ms | step ÷ unwatched | below add_histogram | rounds | kB a step | GPU peak MB | records |")
-    print("| --- " * 8 + "|")
+    print("| tool | extra ms | step ÷ unwatched | below add_histogram | rounds | kB a step | records |")
+    print("| --- " * 7 + "|")
     by_hand = rows.get("hooks + add_histogram", [0])[0]
-    for name, (extra, doubt, step, rounds, size, peak) in rows.items():
+    for name, (extra, doubt, step, rounds, size) in rows.items():
         below = f"{by_hand / extra:.1f}×" if name.startswith("hooklog") and by_hand and extra > 0 else ""
         cells = (
             f"{extra * 1e3:.1f} ± {doubt * 1e3:.1f} | {1 + extra / step:.3f} | {below} | {rounds} | {size / 1e3:.1f}"
         )
-        print(f"| {name} | {cells} | {f'{peak / 2**20:.0f}' if peak else ''} | {({**TOOLS, **PEERS})[name][1]} |")
+        print(f"| {name} | {cells} | {({**TOOLS, **PEERS})[name][1]} |")
     share = rows["hooklog, every other step"][0] / (DEFAULT_EVERY * steps[0])
     print(f"\nAt every={DEFAULT_EVERY}, samples take {share:.2%} of training time.", flush=True)

@@ -14,8 +14,6 @@ from .compare import extra_times, take_turns
 from .tools import TOOLS
 from .workloads import Training, stack
 
-CPU = torch.device("cpu")
-
 
 class Idle(torch.optim.Optimizer):
     """Its step does nothing, so that all of the difference is hooklog's."""
@@ -50,7 +48,7 @@ def growth(seconds):
     workloads = {key: stack(*key) for key in ((100, 32), (1000, 32), (100, 320), (100, 3200))}
     tools = ("unwatched", "hooklog")
     runs = {f"{tool} {key}": (workload, TOOLS[tool][0]) for key, workload in workloads.items() for tool in tools}
-    times, sizes, _ = take_turns(runs, CPU, seconds, 20)
+    times, sizes = take_turns(runs, seconds, 20)
     print("\n### Growth with size\n\n| workload | extra ms | MB in a sample | kB on disk for a layer |")
     print("| --- " * 4 + "|")
     for key, workload in workloads.items():
@@ -62,7 +60,7 @@ def growth(seconds):
 
 def bytes_in_a_sample(workload):
     """What a step hands to the background thread."""
-    training = Training(workload, CPU)
+    training = Training(workload)
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(Publisher, "publish") as publish,
@@ -74,7 +72,7 @@ def bytes_in_a_sample(workload):
 
 def budget(seconds, share=0.02):
     """Background work slows the steps after a sample, so each sample is charged with a window of them."""
-    training = Training(stack(), CPU)
+    training = Training(stack())
     count = int(seconds / statistics.median(step_times(training.step, 20)))
     with tempfile.TemporaryDirectory() as folder:
         with hooklog.watch(training.model, folder, every=1, budget=share):

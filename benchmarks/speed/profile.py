@@ -14,9 +14,8 @@ from hooklog.core.shield import Shield
 from hooklog.publish import events, publisher
 from hooklog.session import Session
 
-from .probes import CPU
 from .tools import watched
-from .workloads import ANYWHERE, Training
+from .workloads import WORKLOADS, Training
 
 # Each part, and the part that its time is taken out of.
 PARTS = {
@@ -57,7 +56,7 @@ def timing_full_collections(spent):
 
 
 def medians(workload, seconds=25):
-    training, spent, rows = Training(workload, CPU), Counter(), []
+    training, spent, rows = Training(workload), Counter(), []
     with ExitStack() as stack:
         for part, (owner, name, enclosing) in PARTS.items():
             stack.enter_context(mock.patch.object(owner, name, timer(getattr(owner, name), spent, part, enclosing)))
@@ -76,7 +75,7 @@ def medians(workload, seconds=25):
 
 
 def profile():
-    columns = {name: medians(workload) for name, workload in ANYWHERE.items()}
+    columns = {name: medians(workload) for name, workload in WORKLOADS.items()}
     print(f"\n### Profile of a sampled step on the CPU\n\n| ms | {' | '.join(columns)} |\n" + "| --- " * 5 + "|")
     for part in (*PARTS, COLLECTIONS):
         print(f"| {part} | {' | '.join(f'{column[part] * 1e3:.1f}' for column in columns.values())} |")

@@ -6,7 +6,6 @@ from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
-import torch
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
@@ -115,11 +114,6 @@ def wandb_hooks(model, folder):
     assert logged, "wandb's hooks logged nothing"
 
 
-def wait_for(device):
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
 # Name: the tool, and what it records.
 TOOLS = {
     "unwatched": (unwatched, ""),
@@ -132,7 +126,6 @@ TOOLS = {
     "flight recorder": (partial(watched, every=10**9, flight_recorder=50), "norms of outputs and their gradients"),
     "hooks + add_histogram": (by_hand, "histogram, both gradient norms"),
 }
-EAGER = ("limit", "hooklog, no C kernels", "hooks + add_histogram")
 PEERS = {
     "wandb's hooks": (wandb_hooks, "histograms of parameter gradients, not written; no activations"),
     "torchinstruments": (torchinstruments, "histograms and statistics of all modules' outputs and their gradients"),

@@ -14,19 +14,20 @@ class Workload:
     model: Callable[[], nn.Module]
     batch: Callable[[], tuple[torch.Tensor, torch.Tensor]]
     bfloat16: bool = False
-    compiled: bool = False
+    compiled: dict | None = None
+    """Options for `torch.compile`."""
     least_rounds: int = 60
 
 
 class Training:
-    def __init__(self, workload, device):
+    def __init__(self, workload, device="cpu"):
         torch.manual_seed(0)
-        self.workload, self.device = workload, device
+        self.workload, self.device = workload, torch.device(device)
         self.model = workload.model().to(device)
         self.inputs, self.targets = (tensor.to(device) for tensor in workload.batch())
         # So low that the figures, and with them the work, stay as they are for the whole benchmark.
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-6)
-        self.forward = torch.compile(self.model) if workload.compiled else self.model
+        self.forward = self.model if workload.compiled is None else torch.compile(self.model, **workload.compiled)
 
     def step(self):
         self.optimizer.zero_grad()
@@ -86,10 +87,10 @@ class Transformer(nn.Module):
         return self.head(self.norm(x))
 
 
-def gpt2():
+def gpt2(**sizes):
     import transformers
 
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False))
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False, **sizes))
 
 
 def classes(count, *shape):
@@ -111,14 +112,10 @@ def mlp():
     return nn.Sequential(nn.Linear(10, 2048), nn.ReLU(), nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 4))
 
 
-ANYWHERE = {
+WORKLOADS = {
     # Its steps vary by more than hooklog costs.
     "mlp": Workload("MLP 10-2048-2048-4, batch 256", mlp, classes(4, 256, 10), least_rounds=300),
     "resnet": Workload("ResNet-20, 64×3×32×32", resnet20, classes(10, 64, 3, 32, 32)),
     "transformer": Workload("4-block transformer, width 256, 8×128 tokens", Transformer, tokens(1000, 8, 128)),
     "stack": stack(),
-}
-ON_A_GPU = {
-    "gpt2": Workload("GPT-2 small, bf16, 8×1024 tokens", gpt2, tokens(50257, 8, 1024), bfloat16=True),
-    "gpt2-compiled": Workload("The same, compiled", gpt2, tokens(50257, 8, 1024), bfloat16=True, compiled=True),
 }

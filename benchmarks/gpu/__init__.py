@@ -1,0 +1,1 @@
+"""Prove hooklog on a GPU in under ten minutes. Run: make gpu-check"""
