@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 from hooklog.config import Options, checks, refuse_unknown, resolve
 from hooklog.core import topology
 from hooklog.core.selection import Selection, unwrap
-from hooklog.core.stepper import Ends
+from hooklog.core.stepper import MAX_BACKWARDS_WITHOUT_STEP, Ends
 from hooklog.session import Steps
 from hooklog.trainers import TrainerAdapter
 from hooklog.watcher import is_enabled
@@ -52,6 +52,7 @@ class HookLogCallback(TrainerAdapter, Callback):
         super().__init__(resolve(config, options))
         self.validation = checks.flag("validation", validation)
         self._capture: ExitStack | None = None
+        self._batches_in_step = 0
 
     @property
     def state_key(self) -> str:
@@ -85,10 +86,19 @@ class HookLogCallback(TrainerAdapter, Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._session is None:
             return
-        if trainer.fit_loop._should_accumulate():
+        if trainer.fit_loop._should_accumulate() or self._accumulates_by_hand(trainer, pl_module):
             self._session.pause()
         else:
+            self._batches_in_step = 0
             self._session.end_step()
+
+    def _accumulates_by_hand(self, trainer: Any, pl_module: Any) -> bool:
+        """Under manual optimization Lightning counts each batch as a step, even one that only left gradients."""
+        if pl_module.automatic_optimization or self._session is None or self._session.has_updated:
+            return False
+        self._batches_in_step += 1
+        held = (p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"])
+        return self._batches_in_step < MAX_BACKWARDS_WITHOUT_STEP and any(p.grad is not None for p in held)
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0

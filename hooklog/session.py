@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from time import perf_counter
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -62,6 +62,8 @@ class Session:
         self.problems = problems = Problems(config.strict)
         self._recorder = Recorder(model, config, problems, optimizers)
         self._recorder.scaler = scaler
+        self._shield = self._recorder.tools.shield
+        self._run = self._shield.run
         self.selection = self._recorder.tools.selection
         model = unwrap(model)
         self._schedule = Schedule(config, self._seconds_spent, steps.every or config.every, steps.shift)
@@ -91,19 +93,24 @@ class Session:
     # Steps.
 
     def begin_step(self, step: int) -> None:
-        """A Trainer calls this for each micro-batch."""
+        """A Trainer calls this for each micro-batch. A step takes the number of its last."""
         if not self.is_open:
             return
-        if self._step_is_open and step == self.step:
-            self._timed("attaching hooks", self._stepper.resume)
+        if self._step_is_open and (step == self.step or self._stepper.is_paused):
+            self.step = step
+            self._run("attaching hooks", self._stepper.resume)
             return
         self._close_step()
         self.step, self._step_is_open = step, True
-        self._timed("attaching hooks", self._stepper.begin, step)
+        self._run("attaching hooks", self._stepper.begin, step)
+
+    @property
+    def has_updated(self) -> bool:
+        return self._stepper.has_updated
 
     def pause(self) -> None:
         if self.is_open:
-            self._timed("removing hooks", self._stepper.pause)
+            self._run("removing hooks", self._stepper.pause)
 
     def end_step(self) -> None:
         """For a Trainer, which says itself when the next one begins."""
@@ -119,19 +126,19 @@ class Session:
         if steps > 1:
             # A new optimizer has taken over as the clock. What was recorded meanwhile spans several steps.
             self._schedule.requested |= self._stepper.is_sampling
-            self._stepper.discard()
+            self._run("dropping a sample", self._stepper.discard)
         elif self._steps.counter is None and not self._may_overwrite and self._stepper.passes_over(self.step + 1):
             # Most steps end here, so it is kept short.
-            self.step, self._gradient_mark = self.step + 1, self._mark_gradient()
+            self.step, self._gradient_mark = self.step + 1, self._run("ending a step", self._mark_gradient)
             self._hand_over()
             self._at_boundary()
             return
         self.step += steps - 1
         try:
-            self._timed("reading the step counter", self._read_counter)
+            self._run("reading the step counter", self._read_counter)
             self._close_step()
         finally:
-            self._gradient_mark = self._mark_gradient()
+            self._gradient_mark = self._run("ending a step", self._mark_gradient)
             self.begin_step(self.step + self._stride)
         self._at_boundary()
 
@@ -149,12 +156,12 @@ class Session:
                     "checkpoint. For a new run, use a new folder.",
                 )
         if not self._stepper.is_idle:
-            self._timed("finishing a sample", self._stepper.end, self.step)
+            self._run("finishing a sample", self._stepper.end, self.step)
         self._hand_over()
 
     def _hand_over(self, wait: bool = False) -> None:
         if self._recorder.tools.transfer.in_flight:
-            self._timed("handing a sample over", self._stepper.hand_over, wait)
+            self._run("handing a sample over", self._stepper.hand_over, wait)
 
     def _read_counter(self) -> None:
         """The next step must be chosen before its forward, so it is guessed from the counter's last stride."""
@@ -175,27 +182,22 @@ class Session:
             for listener in tuple(self.listeners):
                 listener(finding)
 
-    def _timed(self, doing: str, work: Callable[..., Any], *arguments: Any) -> Any:
-        started = perf_counter()
-        try:
-            return work(*arguments)
-        except Exception as error:
-            self.problems.fail_now(doing, error)
-        finally:
-            self._recorder.tools.shield.seconds += perf_counter() - started
-
     def _seconds_spent(self) -> float | None:
         # Work that is still queued has not been paid for yet.
-        return None if self.outlet.backlog_bytes else self._recorder.tools.shield.seconds + self.outlet.seconds
+        return None if self.outlet.backlog_bytes else self._shield.seconds + self.outlet.seconds
+
+    def scaler_unscales(self, scaler: Any) -> None:
+        if not (self._stepper.is_idle or internals.is_capturing()):
+            self._run("reading the loss scale", self._stepper.scaler_unscales, scaler)
 
     def update_begins(self, update: Update) -> None:
         if not (self._stepper.is_idle or internals.is_capturing()):
-            self._timed("reading weights", self._stepper.update_begins, update)
+            self._run("reading weights", self._stepper.update_begins, update)
 
     def update_ended(self, update: Update) -> None:
         if self._stepper.only_ticks(update):
             self.advance()
-        elif steps := self._timed("following an optimizer", self._stepper.update_ended, update):
+        elif steps := self._run("following an optimizer", self._stepper.update_ended, update, self.step):
             self.advance(steps)
         else:
             self._hand_over()
@@ -208,7 +210,7 @@ class Session:
         if self._steps.ends is Ends.TRAINER or self._stepper.is_sampling or self._has_had_a_backward():
             self._schedule.requested = True
         else:
-            self._timed("attaching hooks", self._stepper.sample_now)
+            self._run("attaching hooks", self._stepper.sample_now)
 
     def _mark_gradient(self) -> tuple[int, int] | None:
         slots = self.selection.all_parameters
@@ -266,7 +268,7 @@ class Session:
         publisher.dropped, publisher.overflows = state["dropped_steps"], state["overflow_steps"]
         publisher.findings[:] = loaded = [Finding(**fields) for fields in state["findings"]]
         if self.is_open and self._steps.ends is not Ends.TRAINER:
-            self._stepper.discard()
+            self._run("dropping a sample", self._stepper.discard)
             self._schedule.restart()
             self._step_is_open = False
             self._hand_over(wait=True)
@@ -277,7 +279,7 @@ class Session:
 
     def flush(self) -> None:
         if self.is_open:
-            self._timed("finishing a sample", self._stepper.finish_ended)
+            self._run("finishing a sample", self._stepper.finish_ended)
             self._hand_over(wait=True)
             self.outlet.flush()
             self._at_boundary()
@@ -286,11 +288,15 @@ class Session:
         """`unattended` is for exit and the collector, where no function of the user's should run."""
         if not self.is_open:
             return
+        if self._shield.postpone(partial(self.close, unattended)):
+            # A signal handler may end the process without returning.
+            self.outlet.flush()
+            return
         self.is_open = False
         try:
             if self._step_is_open and self._stepper.is_recording and self._steps.counter is not None:
-                self._timed("reading the step counter", self._read_counter)
-            self._timed("finishing a sample", self._stepper.close, self.step)
+                self._run("reading the step counter", self._read_counter)
+            self._run("finishing a sample", self._stepper.close, self.step)
             self._hand_over(wait=True)
         finally:
             self._detach(tidy=not unattended)
@@ -307,6 +313,7 @@ class Session:
     def _detach(self, tidy: bool, has_waited: bool = False) -> None:
         updates.stop_listening(self, tidy)
         lifetime.end(self, has_waited or not is_background())
+        self._shield.is_shut = True
         self._stepper.abandon()
         self._recorder.stop()
 

@@ -1,5 +1,6 @@
 """`Watcher`: what the user holds."""
 
+import numbers
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -33,6 +34,23 @@ def check_state(state: Mapping[str, Any]) -> None:
         raise ConfigError(f"This state has version {version}, from a newer hooklog. Upgrade hooklog to load it.")
     if version is None or not state.keys() >= _EMPTY_STATE.keys():
         raise checks.refuse("state", state, "what a watcher's state_dict() returned")
+    for key in ("version", "step", "dropped_steps", "overflow_steps"):
+        if not _is_count(state[key]):
+            raise checks.refuse(f"The state is damaged: its {key}", state[key], "an int of 0 or more")
+    if not (isinstance(state["findings"], list | tuple) and all(map(_is_finding, state["findings"]))):
+        wanted = "a list of dicts, each with a kind, layer, step and message"
+        raise checks.refuse("The state is damaged: its findings", state["findings"], wanted)
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0
+
+
+def _is_finding(fields: object) -> bool:
+    texts = ("kind", "layer", "message")
+    if not (isinstance(fields, Mapping) and fields.keys() == {*texts, "step"}):
+        return False
+    return isinstance(fields["step"], numbers.Integral) and all(isinstance(fields[key], str) for key in texts)
 
 
 class Watcher:

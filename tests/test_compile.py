@@ -5,7 +5,8 @@ from functools import partial
 
 import pytest
 import torch
-from support import EVERYTHING, Logged, assert_same_figures, mlp, sgd
+import torch._inductor.config
+from support import EVERYTHING, Logged, assert_same_figures, mlp, sgd, train
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
@@ -127,10 +128,10 @@ def test_every_record_row_in_a_sequential(tmp_path):
     check(tmp_path, mlp(), whole, record=EVERYTHING)
 
 
-def test_inductor(tmp_path, monkeypatch):
+def test_inductor(tmp_path):
     # Finding out which vector instructions compile takes longer than the test.
-    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
-    check(tmp_path, Net(1), whole, backend="inductor")
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):
+        check(tmp_path, Net(1), whole, backend="inductor")
 
 
 def test_dynamic_shapes(tmp_path):
@@ -255,3 +256,71 @@ def test_a_transformers_llama(tmp_path):
 def test_the_recording_op_stays_out_of_cuda_graphs():
     hooklog.watch  # noqa: B018 (loads the op)
     assert torch.Tag.cudagraph_unsafe in torch.ops.hooklog.record.default.tags
+
+
+def test_the_trials_of_a_sweep_share_their_graphs(tmp_path):
+    counter = CompileCounterWithBackend("eager")
+    for trial in range(10):
+        model = Net(1)
+        with hooklog.watch(model, tmp_path / str(trial), strict=True):
+            train(torch.compile(model, backend=counter), 2)
+        assert "activations/blocks.0.up" in Logged(tmp_path / str(trial))
+    assert counter.frame_count == 2
+
+
+def test_an_unwatched_compiled_model_is_compiled_once(folder):
+    model, counter = mlp(), CompileCounterWithBackend("eager")
+    teacher, optimizer = torch.compile(mlp().requires_grad_(False), backend=counter), sgd(model)
+    with hooklog.watch(model, folder, every=2, strict=True):
+        for _ in range(4):
+            teacher(torch.ones(4, 6))
+            train(model, 1, optimizer)
+    assert counter.frame_count == 1
+
+
+def test_dynamos_settings_stay_the_users(folder):
+    model, settings = Net(1), torch._dynamo.config.get_config_copy()
+    with hooklog.watch(model, folder, every=2):
+        train(torch.compile(model, backend="eager"), 2)
+        assert torch._dynamo.config.get_config_copy() == settings
+    assert torch._dynamo.config.get_config_copy() == settings
+
+
+@pytest.mark.parametrize("sizes", [[4] * 8, [4, 5, 6, 7, 8, 9, 4, 5]], ids=["one shape", "many"])
+def test_forbidding_recompiles_fails_only_where_it_would_unwatched(folder, sizes):
+    model, warm_up = Net(1), 1 + (len(set(sizes)) > 1)
+    compiled, optimizer = torch.compile(model, backend="eager"), sgd(model)
+    with hooklog.watch(model, folder, every=3, strict=True):
+        for step, size in enumerate(sizes):
+            with torch.compiler.set_stance("fail_on_recompile" if step >= warm_up else "default"):
+                train(compiled, 1, optimizer, (size, 6))
+            if step >= 5:
+                with torch.compiler.set_stance("fail_on_recompile"), pytest.raises(RuntimeError, match="recompile"):
+                    compiled(torch.ones(2, 2, 6))
+    assert list(Logged(folder)["activations/stem"]) == [0, 3, 6]
+
+
+def test_under_cuda_graphs_no_output_is_kept_alive_to_be_recorded_last(folder, monkeypatch):
+    from torch._inductor.scheduler import Scheduler
+
+    def records(node):
+        return "hooklog" in str(getattr(node.node, "op_overload", ""))
+
+    class ScheduledError(Exception):
+        pass
+
+    def stop(scheduler):
+        order.extend("record" if records(node) else "compute" for node in scheduler.nodes)
+        raise ScheduledError
+
+    # On a CPU no op can be in a CUDA graph. On a GPU every op but ours can.
+    monkeypatch.setattr(Scheduler, "should_partition", lambda _, node, **__: records(node))
+    monkeypatch.setattr(Scheduler, "compute_last_usage", stop)
+    model, order = nn.Sequential(*(nn.Linear(6, 6) for _ in range(4))), []
+    with (
+        torch._inductor.config.patch({"cpp.vec_isa_ok": False, "fx_graph_cache": False}),
+        hooklog.watch(model, folder),
+        pytest.raises(Exception, match="ScheduledError"),
+    ):
+        torch.compile(model, mode="reduce-overhead")(torch.ones(8, 6))
+    assert " ".join(order).count("compute record") == 4

@@ -33,18 +33,18 @@ def loaded(content, **options):
 
 def refusal(*arguments, model=None, **options):
     """The message of a `watch` that has left no hook and no folder behind."""
-    model = model or mlp()
+    model, call = model or mlp(), nn.Module.__call__
     with pytest.raises(ConfigError) as caught:
         hooklog.watch(model, *arguments, **options)
-    assert not has_hooks(model)
+    assert nn.Module.__call__ is call
     assert not Path("runs").exists()
     return str(caught.value)
 
 
 def test_an_accepted_watch_leaves_what_a_refusal_must_not():
-    model = mlp()
+    model, call = mlp(), nn.Module.__call__
     hooklog.watch(model)
-    assert has_hooks(model) and Path("runs").exists()
+    assert nn.Module.__call__ is not call and Path("runs").exists()
 
 
 # Options.

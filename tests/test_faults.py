@@ -1,9 +1,11 @@
 """Whatever goes wrong in logging, training neither stops nor waits, each cause warns once, and losses are counted."""
 
 import errno
+import itertools
 import os
 import shutil
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -12,6 +14,7 @@ import fsspec
 import pytest
 import torch
 from support import TESTS, Logged, assert_same_figures, has_hooks, mlp, run_python, sgd, train, warns_once
+from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 import hooklog
@@ -261,8 +264,8 @@ def test_a_torch_that_lacks_private_calls_degrades_with_a_warning(folder):
         from support import mlp, train
 
         model, hidden = mlp(), {}
-        owners = (torch._C, torch, torch._dynamo.convert_frame)
-        for owner, name in zip(owners, ("_current_graph_task_id", "_foreach_norm", "input_codes")):
+        owners = (torch._C, torch, torch._dynamo.eval_frame)
+        for owner, name in zip(owners, ("_current_graph_task_id", "_foreach_norm", "_callback_from_stance")):
             hidden[owner, name] = vars(owner).pop(name)
         hooklog.watch(model, sys.argv[1], every=1, strict=True)
         for (owner, name), value in hidden.items():
@@ -276,10 +279,10 @@ def test_a_torch_that_lacks_private_calls_degrades_with_a_warning(folder):
     assert logged.steps() == [0, 1] and not logged.names("grad_norm") and not logged.names("grad_output_norm")
 
 
-def test_private_torch_calls_live_in_one_module():
+def test_private_torch_calls_live_in_two_modules():
     package = Path(hooklog.__file__).parent
     users = {path.name for path in package.rglob("*.py") if "torch._" in path.read_text()}
-    assert users == {"internals.py"}
+    assert users == {"internals.py", "dynamo.py"}
 
 
 def test_a_borrowed_writer_is_left_as_it_was(folder):
@@ -290,3 +293,52 @@ def test_a_borrowed_writer_is_left_as_it_was(folder):
         train(model, 1)
         watcher.flush()
         assert vars(records) == before and Logged(folder).steps() == [0]
+
+
+DAMAGE = [
+    ("version", "2"),
+    ("step", "15"),
+    ("step", -3),
+    ("step", torch.tensor(15)),
+    ("dropped_steps", None),
+    ("findings", None),
+    ("findings", [{"kind": "nonfinite"}]),
+]
+
+
+@pytest.mark.parametrize(("key", "value"), DAMAGE)
+def test_a_damaged_state_is_refused_and_the_run_goes_on(folder, key, value):
+    model = mlp()
+    with hooklog.watch(model, folder, every=1) as watcher:
+        with pytest.raises(hooklog.ConfigError, match=f"damaged: its {key} must be"):
+            watcher.load_state_dict({**watcher.state_dict(), key: value})
+        train(model, 2)
+    assert Logged(folder).steps() == [0, 1]
+
+
+def test_a_signal_handler_may_close_at_any_moment(tmp_path):
+    def run(folder, moment):
+        """The handler runs at the n-th call of a function of hooklog's during the second step."""
+        model, calls = mlp(6, 3), itertools.count(1)
+        optimizer, watcher = sgd(model), hooklog.watch(model, folder, every=1, record=["gradients"], strict=True)
+        train(model, 1, optimizer)
+
+        def handle(frame, *_):
+            if frame.f_code.co_filename.startswith(package) and next(calls) == moment:
+                sys.settrace(None)
+                watcher.close()
+
+        sys.settrace(handle)
+        try:
+            train(model, 1, optimizer)
+        finally:
+            sys.settrace(None)
+        train(model, 1, optimizer)
+        watcher.close()
+        assert nn.Module.__call__ is call and not has_hooks(model)
+        return next(calls), list(Logged(folder)["grad_norm/0.weight"])
+
+    package, call = os.path.dirname(hooklog.__file__), nn.Module.__call__
+    total, _ = run(tmp_path / "whole", 0)
+    for moment in range(1, total, 3):
+        assert run(tmp_path / str(moment), moment)[1] in ([0], [0, 1]), moment

@@ -223,3 +223,60 @@ def test_either_package_alone(present, absent):
         print(isinstance(HookLogCallback(), pl.Callback))
     """
     assert run_python(code).stdout.strip() == "True"
+
+
+def manual(pl, training_step, net=None, **methods):
+    module = module_of(pl, net or unit(), training_step=training_step, **methods)
+    module.automatic_optimization = False
+    return module
+
+
+@pytest.mark.parametrize(("every", "steps"), [(1, [3, 7, 11]), (6, [3, 11])])
+def test_accumulating_by_hand_is_one_step(pl, folder, every, steps):
+    def training_step(self, batch, index):
+        self.manual_backward(self.net(batch).sum())
+        if index % 4 == 3:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    data = torch.tensor([[1.0], [2], [3], [4]] * 3)
+    fit(pl, manual(pl, training_step), HookLogCallback(every=every, strict=True), folder, data, 1)
+    logged = Logged(folder)
+    assert logged["grad_norm/net.weight"] == dict.fromkeys(steps, 10)
+    assert logged["grad_output_norm/net"] == dict.fromkeys(steps, 2)
+
+
+def test_several_updates_in_one_batch_are_not_pooled(pl, folder):
+    def training_step(self, batch):
+        for piece in batch.split(1):
+            self.optimizers().zero_grad()
+            self.manual_backward(self.net(piece).sum())
+            self.optimizers().step()
+
+    fit(pl, manual(pl, training_step), HookLogCallback(strict=True), folder, torch.tensor([[2.0], [5], [7]]))
+    logged = Logged(folder)
+    assert logged["grad_norm/net.weight"] == logged["activation_max/net"] == {0: 2}
+    assert logged["grad_output_norm/net"] == {0: 1}
+
+
+def test_a_generator_that_steps_every_fifth_batch_has_its_figures(pl, folder):
+    def training_step(self, batch, index):
+        for name, optimizer in zip(("critic", "generator") if index % 5 == 0 else ("critic",), self.optimizers()):
+            optimizer.zero_grad()
+            self.manual_backward(self.net[name](batch).sum())
+            optimizer.step()
+
+    net = torch.nn.ModuleDict({"critic": unit(), "generator": unit()})
+    module = manual(pl, training_step, net, configure_optimizers=lambda self: [sgd(part, 0) for part in net.values()])
+    fit(pl, module, HookLogCallback(strict=True), folder, torch.arange(1.0, 26)[:, None], 1, log_every_n_steps=10)
+    assert Logged(folder)["grad_norm/net.generator.weight"] == {0: 1, 10: 11, 20: 21}
+
+
+@pytest.mark.filterwarnings("ignore:.*returned `None`")
+def test_a_training_step_that_returns_none(pl, folder):
+    def training_step(self, batch, index):
+        return None if index % 2 else self.net(batch).sum()
+
+    module = module_of(pl, unit(), training_step=training_step)
+    fit(pl, module, HookLogCallback(every=1, strict=True), folder, torch.arange(1.0, 5)[:, None], 1)
+    assert Logged(folder)["grad_norm/net.weight"] == {0: 1, 2: 3}

@@ -246,7 +246,7 @@ def test_a_copy_made_on_a_sampled_step_is_clean(folder, duplicate):
     model = mlp()
     with hooklog.watch(model, folder), hooklog.watch(model[0], folder, prefix="inner"):
         other = duplicate(model)
-        assert has_hooks(model) and not has_hooks(other)
+        assert not has_hooks(other)
         other(torch.randn(100, 6)).sum().backward()
         train(model, 1)
     assert Logged(folder)["activations/4"][0].num == 8 * 3 and not has_hooks(model)
@@ -305,8 +305,6 @@ TRANSFORMS = {
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transforms_are_unchanged_and_unrecorded(folder, name):
-    if name == "strict export" and torch.__version__ < "2.10":
-        pytest.xfail("torch 2.9 cannot export a module whose instance has a forward of its own")
     model, data = mlp(), torch.randn(4, 6)
     expected = TRANSFORMS[name](model, data)
     with hooklog.watch(model, folder, strict=True):

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -131,24 +133,36 @@ def test_an_unsampled_step_has_no_hook_and_no_tensor_operation(folder):
             self.operations += 1
             return func(*args, **(kwargs or {}))
 
+    def hooklog_calls_in_a_pass():
+        files = []
+        sys.setprofile(lambda frame, *_: files.append(frame.f_code.co_filename))
+        try:
+            model(torch.randn(8, 6)).sum().backward()
+        finally:
+            sys.setprofile(None)
+        return sum(file.startswith(os.path.dirname(hooklog.__file__)) for file in files)
+
     model = mlp()
     optimizer = sgd(model)
     with Count() as unwatched:
         train(model, 2, optimizer)
     with hooklog.watch(model, folder):
-        assert has_hooks(model)
-        train(model, 1, optimizer)
-        assert not has_hooks(model) and all(p._backward_hooks is None for p in model.parameters())
+        assert hooklog_calls_in_a_pass() > 0
+        optimizer.step()
+        assert hooklog_calls_in_a_pass() == 0
         with Count() as watched:
             train(model, 2, optimizer)
     assert watched.operations == unwatched.operations
 
 
 def test_close_leaves_no_trace_in_torch(folder):
-    step, limit = torch.amp.GradScaler.step, torch._dynamo.config.recompile_limit
+    def functions():
+        scaler = torch.amp.GradScaler
+        return scaler.step, scaler.unscale_, torch.nn.Module.__call__, torch.autograd._engine_run_backward
+
+    before = functions()
     hooklog.watch(model := mlp(), folder).close()
-    assert not has_hooks(model)
-    assert torch.amp.GradScaler.step is step and torch._dynamo.config.recompile_limit == limit
+    assert not has_hooks(model) and functions() == before
     assert not _global_optimizer_post_hooks
 
 

@@ -7,8 +7,6 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
 from hooklog.core import internals
 from hooklog.core.tools import Tools
 from hooklog.figures.readings import Ledger
@@ -20,34 +18,40 @@ class Backward:
     def __init__(self) -> None:
         self.ledger = Ledger()
         self.sites: list[Any] = []
-        self.reached: set[int] = set()
-        """The ids of the parameters that it reached."""
+        self.reached: set[str] = set()
+        """The parameters that it reached, by their slots' names."""
+        self.unsure: set[str] = set()
+        """Those that it may have reached with no hook firing."""
         self.claimed: Counter[Hashable] = Counter()
         """For a listener that must match this backward's gradients to forwards by their order."""
-        self.accumulates: bool | None = None
 
 
 class Backwards:
     """Reentrant checkpoints and threads run several graph tasks at once. Together they are one `Backward`."""
 
-    def __init__(self, tools: Tools, ended: Callable[[Backward], None]) -> None:
+    def __init__(self, tools: Tools, begins: Callable[[], None], ended: Callable[[Backward], None]) -> None:
+        """Neither function is called for `autograd.grad`. `begins` is for any model's backward, `ended` for ours."""
         self._selection, self._shield, self._leaf_hooks = tools.selection, tools.shield, tools.leaf_hooks
-        self._ended = ended
+        self._begins, self._ended = begins, ended
         self._lock = threading.RLock()
         self._current = Backward()
         # Autograd holds each task's callback, and drops it uncalled when the backward raises.
         self._tasks: weakref.WeakValueDictionary[int, Callable[[], None]] = weakref.WeakValueDictionary()
         self._latest_task = -1
+        self.saw_autograd_grad = False
 
     def attach(self) -> None:
-        self._leaf_hooks.add(self._reach)
+        self._leaf_hooks.add(self)
 
     def detach(self) -> None:
-        self._leaf_hooks.remove(self._reach)
+        self._leaf_hooks.remove(self)
 
     @property
     def under_way(self) -> bool:
         return bool(self._tasks)
+
+    def is_running(self, task: int | None) -> bool:
+        return task is not None and task in self._tasks
 
     def join(self) -> Backward:
         """The backward that is calling this hook."""
@@ -62,16 +66,16 @@ class Backwards:
                 self._latest_task = task
         return self._current
 
-    def _reach(self, identity: int, gradient: Tensor | None) -> None:
-        if internals.backward_id() != self._latest_task or not self._current.accumulates:
-            self._shield.run("following a backward", self._classify, None)
-        if gradient is not None and self._current.accumulates:
-            self._current.reached.add(identity)
+    def call_begins(self, accumulates: bool) -> None:
+        if accumulates:
+            self._begins()
+        else:
+            self.saw_autograd_grad = True
 
-    def _classify(self, _: None) -> None:
-        if internals.SEES_BACKWARD and not internals.is_transformed():
-            backward = self.join()
-            backward.accumulates = backward.accumulates or internals.leaf_will_accumulate()
+    def reach(self, parameter: str) -> None:
+        if internals.backward_id() != self._latest_task:
+            self._shield.run("following a backward", self.join)
+        self._current.reached.add(parameter)
 
     def _end(self, task: int) -> None:
         with self._lock:
@@ -79,9 +83,11 @@ class Backwards:
             if self._tasks:
                 return
             backward, self._current = self._current, Backward()
-        if backward.accumulates is None:
-            # It reached no parameter: `autograd.grad` for an input, unless no parameter could have shown.
-            parameters = (slot.get() for slot in self._selection.all_parameters)
-            trainable = [found for found in parameters if found is not None and found.requires_grad]
-            backward.accumulates = not trainable or not all(map(self._leaf_hooks.sees, trainable))
-        self._ended(backward)
+        if self._leaf_hooks.accumulates:
+            parameters, may_have_missed = self._selection.live(), self._leaf_hooks.may_have_missed
+            backward.unsure = {
+                name
+                for name in parameters.keys() - backward.reached
+                if parameters[name].requires_grad and may_have_missed(parameters[name])
+            }
+            self._ended(backward)

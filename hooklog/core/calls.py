@@ -5,6 +5,7 @@ from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from hooklog.core.outputs import inputs_of, named_tensors
 from hooklog.core.passes import Verdict
@@ -18,26 +19,25 @@ class Kind(Enum):
     MODEL_INPUT = "model_input"
     OUTPUT_GRADIENT = "output_gradient"
     INPUT_GRADIENT = "input_gradient"
+    UNREAD_OUTPUT = "unread_output"
 
     __hash__ = object.__hash__
 
 
 GRADIENT_OF = {Kind.OUTPUT: Kind.OUTPUT_GRADIENT, Kind.INPUT: Kind.INPUT_GRADIENT}
 
-REDIRECTED = object()
-"""The caller of a call that runs another method than `forward`, whose result is no output of the layer."""
 
-
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Call:
-    caller: object
     """The same object on the way in and on the way out."""
+
     layer: Layer
     recorded: bool
     training: bool
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     output: Any = None
+    pre_hook: RemovableHandle | None = None
 
     def inputs(self) -> list[Tensor]:
         return inputs_of(self.args, self.kwargs)

@@ -2,16 +2,17 @@
 
 import gc
 import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from hooklog.core import internals
 from hooklog.core.deepspeed import DeepSpeed
 from hooklog.core.selection import Selection
-from hooklog.core.updates import parameter_ids
+from hooklog.core.updates import innermost, parameter_ids
 
 # An optimizer takes over as the clock after this many steps with no tick. One that shares parameters with the
 # clock has replaced it; one that does not may be a critic that steps several times for each of the generator's.
@@ -27,6 +28,25 @@ class Known:
     """It steps after the clock, so its update belongs to the step that has just ended."""
     since_tick: int = 0
     last_tick: int = -1
+    last_step: int | None = None
+    period: int = 0
+    """The steps between its last two updates."""
+    was_missed: bool = False
+    """A scheduled sample had no update of it."""
+
+
+@dataclass
+class Targets:
+    """The model's parameters that one optimizer updates, by their slots' names."""
+
+    held: dict[str, Tensor] = field(default_factory=dict)
+    copied: set[str] = field(default_factory=set)
+    """No optimizer holds these, and this one holds what look like their copies: master or offloaded weights."""
+    copies: list[Tensor] = field(default_factory=list)
+
+    @property
+    def names(self) -> Collection[str]:
+        return self.held.keys() | self.copied if self.copied else self.held.keys()
 
 
 class Clock:
@@ -55,6 +75,46 @@ class Clock:
         if known.trails is None and self.ticks:
             known.trails = True
         return known
+
+    def note_stepping(self, optimizer: Any) -> Known:
+        """As `look_up`. A given wrapper whose own `step` runs no hooks gives way to the optimizer that it steps."""
+        if optimizer not in self._known:
+            for index, reference in enumerate(self._given):
+                given = reference()
+                is_idle = given is not None and self._known[given].last_step is None and not self._has_ticked(given)
+                if is_idle and parameter_ids(given) == parameter_ids(optimizer):
+                    self._given[index] = weakref.ref(optimizer)
+                    self._clock = self._given[index] if self._clock is reference else self._clock
+                    break
+        return self.look_up(optimizer)
+
+    def _has_ticked(self, optimizer: Any) -> bool:
+        return bool(self.ticks) and self.is_clock(optimizer)
+
+    def targets(self, optimizer: Any) -> Targets:
+        parameters, own = self._selection.live(), parameter_ids(optimizer)
+        held = {name: parameter for name, parameter in parameters.items() if id(parameter) in own}
+        if len(held) == len(own) or len(held) == len(parameters) or self._deepspeed.engine is not None:
+            return Targets(held)
+        ours = set(map(id, held.values()))
+        copies = [copy for group in optimizer.param_groups for copy in group["params"] if id(copy) not in ours]
+        shapes = {copy.shape for copy in copies}
+        alike = {
+            name
+            for name, parameter in parameters.items()
+            if parameter.requires_grad and name not in held and not is_lazy(parameter) and parameter.shape in shapes
+        }
+        if held and alike:
+            self.search()
+        unclaimed = self.unclaimed()
+        # Flat master weights have the shape of no parameter.
+        copied = alike & unclaimed if alike or held else {name for name in unclaimed if parameters[name].requires_grad}
+        return Targets(held, copied, copies if copied else [])
+
+    def unclaimed(self) -> set[str]:
+        """The parameters that no known optimizer holds."""
+        owned = parameter_ids(*self.optimizers)
+        return {name for name, parameter in self._selection.live().items() if id(parameter) not in owned}
 
     def _outline(self, optimizer: Any) -> tuple[int, int]:
         return len(optimizer.param_groups), self._selection.version
@@ -113,14 +173,6 @@ class Clock:
             }
             for optimizer in self.optimizers
         ]
-
-
-def innermost(optimizer: Any) -> Any:
-    """The object whose `step` runs the hooks: accelerate's and Lightning's wrappers do not."""
-    return next(
-        (inner for inner in internals.wrapped_optimizers(optimizer) if "param_groups" in vars(inner)),
-        optimizer,
-    )
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:

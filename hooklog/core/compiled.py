@@ -1,6 +1,6 @@
 """Record from inside a torch.compile graph, with no graph break.
 
-While hooks are attached Dynamo compiles a twin of each graph, in which every hook has become a call to one
+While a sample listens Dynamo compiles a twin of each graph, in which every layer is followed by a call to one
 opaque op. The op reads its tensor and returns nothing, so the model's data flow is untouched. Each choice
 here avoids a failure of the obvious one:
 
@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hooklog.core import internals, layouts, topology
+from hooklog.core import dynamo, internals, layouts, topology
 from hooklog.core.calls import GRADIENT_OF, Kind
 from hooklog.core.gradient_hooks import hook_gradient
 from hooklog.core.passes import Verdict, verdict
@@ -62,8 +62,8 @@ def _record(
 
 
 _record.register_fake(lambda *_: None)
-if internals.RECORDS_COMPILED:
-    internals.keep_in_graph(torch.ops.hooklog.record.default)
+if dynamo.RECORDS_COMPILED:
+    dynamo.keep_in_graph(torch.ops.hooklog.record.default)
 
 
 def _emit(tensor: Tensor | None, token: Tensor, kind: str, suffix: str, judged: int, begins: bool) -> None:
@@ -76,7 +76,7 @@ def _emit(tensor: Tensor | None, token: Tensor, kind: str, suffix: str, judged: 
     torch.ops.hooklog.record.default(values, token, kind, suffix, list(placement or ()), judged, begins)
 
 
-@internals.opaque_to_dynamo
+@dynamo.opaque_to_dynamo
 def _observe(
     tensor: Tensor, inputs: Sequence[Tensor], token: Tensor, kind: str, suffix: str, judged: int, begins: bool
 ) -> None:
@@ -107,22 +107,20 @@ _traces: weakref.WeakKeyDictionary[Any, _Trace] = weakref.WeakKeyDictionary()
 
 
 def _trace() -> _Trace:
-    key = internals.current_trace()
+    key = dynamo.current_trace()
     if key not in _traces:
         _traces[key] = _Trace()
-        internals.keep_in_inductor(torch.ops.hooklog.record.default)
-        # A twin must not use up one of the user's recompilations.
-        internals.shift_recompile_limits(1)
+        dynamo.note_twin(torch.ops.hooklog.record.default)
     return _traces[key]
 
 
-@internals.run_while_tracing
+@dynamo.run_while_tracing
 def is_wanted() -> bool:
     """An exported graph outlives the watcher. This must run for real: torch 2.9 traces `is_exporting` as True."""
-    return internals.RECORDS_COMPILED and not torch.compiler.is_exporting()
+    return dynamo.RECORDS_COMPILED and not torch.compiler.is_exporting()
 
 
-@internals.run_while_tracing
+@dynamo.run_while_tracing
 def enter(gradients_on: bool, training_mode: bool) -> bool:
     """Whether this call is the outermost."""
     trace = _trace()
@@ -132,19 +130,19 @@ def enter(gradients_on: bool, training_mode: bool) -> bool:
     return trace.depth == 1
 
 
-@internals.run_while_tracing
+@dynamo.run_while_tracing
 def leave() -> bool:
     trace = _trace()
     trace.depth = max(0, trace.depth - 1)
     return True
 
 
-@internals.run_while_tracing
+@dynamo.run_while_tracing
 def _verdict() -> int:
     return int(_trace().verdict)
 
 
-@internals.run_while_tracing
+@dynamo.run_while_tracing
 def _begins_pass() -> bool:
     trace = _trace()
     begins, trace.recorded = not trace.recorded, True
@@ -154,3 +152,8 @@ def _begins_pass() -> bool:
 def observe(tensor: Tensor, inputs: Sequence[Tensor], token: Tensor, kind: str, suffix: str) -> None:
     """Dynamo traces this, between `enter` and `leave`."""
     _observe(tensor, inputs, token, kind, suffix, _verdict(), _begins_pass())
+
+
+def note_unread_output(token: Tensor) -> None:
+    """Dynamo traces this, for an output whose tensors cannot be reached."""
+    torch.ops.hooklog.record.default(None, token, "unread_output", "", [], 0, False)

@@ -1,4 +1,4 @@
-"""Every private PyTorch call that hooklog makes.
+"""Every private PyTorch call that hooklog makes, but for those into torch.compile, which `dynamo` has.
 
 Each is looked up once. Where a release lacks one, a harmless stand-in takes its place and `MISSING` says what
 is lost, which every watcher turns into a warning.
@@ -10,10 +10,9 @@ import importlib
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from operator import attrgetter
 from types import FunctionType
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +22,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 MISSING: dict[str, str] = {}
 
 
-def _find(path: str, loses: str, stand_in: Any = None) -> Any:
+def find(path: str, loses: str, stand_in: Any = None) -> Any:
     module, _, attributes = path.partition(":")
     try:
         found = importlib.import_module(module)
@@ -35,19 +34,40 @@ def _find(path: str, loses: str, stand_in: Any = None) -> Any:
     return found
 
 
+class Patch:
+    """Our own function in place of one of PyTorch's, for a while. It calls `stock`, which stays valid afterwards."""
+
+    def __init__(self, path: str, loses: str, replacement: Any) -> None:
+        module, _, attributes = path.partition(":")
+        owner, _, self._name = attributes.rpartition(".")
+        self.stock: Any = find(path, loses)
+        self._owner = self.stock and (find(f"{module}:{owner}", loses) if owner else sys.modules[module])
+        self._replacement, self._is_applied = replacement, False
+
+    def apply(self) -> None:
+        if self._owner and not self._is_applied:
+            self.stock, self._is_applied = getattr(self._owner, self._name), True
+            setattr(self._owner, self._name, self._replacement)
+
+    def undo(self) -> None:
+        # Another library may have wrapped ours since. Ours then stays, and passes calls through.
+        if self._is_applied and getattr(self._owner, self._name) is self._replacement:
+            self._is_applied = False
+            setattr(self._owner, self._name, self.stock)
+
+
 # Autograd.
 
 _NO_GRADIENTS = "gradients are not recorded"
-backward_id: Callable[[], int] = _find("torch._C:_current_graph_task_id", _NO_GRADIENTS, lambda: -1)
+backward_id: Callable[[], int] = find("torch._C:_current_graph_task_id", _NO_GRADIENTS, lambda: -1)
 """The backward that this thread is running, or -1."""
-_queue_callback = _find("torch.autograd:Variable._execution_engine.queue_callback", _NO_GRADIENTS)
+_queue_callback = find("torch.autograd:Variable._execution_engine.queue_callback", _NO_GRADIENTS)
 SEES_BACKWARD = _NO_GRADIENTS not in MISSING.values()
 
-_GRAD_PASSES = "autograd.grad passes count as backwards"
-_current_node = _find("torch._C:_current_autograd_node", _GRAD_PASSES)
-_will_execute = _find("torch._C:_will_engine_execute_node", _GRAD_PASSES)
+RUN_BACKWARD = "torch.autograd:_engine_run_backward"
+"""Both `backward` and `autograd.grad` go through it. Its keyword `accumulate_grad` tells them apart."""
 
-_forward_ad_enabled = _find(
+_forward_ad_enabled = find(
     "torch._C:_is_fwd_grad_enabled",
     "activations under an outermost reentrant checkpoint are left out",
     lambda: True,
@@ -65,53 +85,57 @@ def after_backward(callback: Callable[[], None]) -> None:
     _queue_callback(requeue)
 
 
-def leaf_will_accumulate() -> bool:
-    """From a leaf's hook: whether this is `backward`, which fills `.grad`, and not `autograd.grad`."""
-    if _current_node is None or _will_execute is None:
-        return True
-    try:
-        return bool(_will_execute(_current_node()))
-    except RuntimeError:  # which is how it answers for `autograd.grad`
-        return False
-
-
 def in_reentrant_checkpoint() -> bool:
     """Its first forward runs without gradients, as validation does, but also without forward-mode AD."""
     return not _forward_ad_enabled() and not torch.is_inference_mode_enabled()
 
 
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
-version_of: Callable[[Tensor], int] = attrgetter("_version")
-"""Goes up with every in-place change."""
 
 
-def hook_leaf(leaf: Tensor, key: int, hook: Callable[[Tensor], None]) -> None:
-    """`Tensor.register_hook`, but also for a frozen parameter, which may thaw within the step."""
-    if leaf._backward_hooks is None:
-        leaf._backward_hooks = OrderedDict()
-    leaf._backward_hooks[key] = hook
+def version_of(tensor: Tensor) -> int:
+    """Goes up with every in-place change. A tensor made under `inference_mode` keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def hook_leaf(leaf: Tensor, key: int, hook: Callable[[Tensor], None]) -> bool:
+    """`Tensor.register_hook` at a fraction of the cost. False where it may never fire.
+
+    `swap_tensors` leaves a table of hooks that autograd no longer reads, and nothing tells it from a live one.
+    """
+    hooks = leaf._backward_hooks
+    if hooks is None:
+        leaf._backward_hooks = _OwnHooks({key: hook})
+        return True
+    hooks[key] = hook
+    return type(hooks) is _OwnHooks
+
+
+class _OwnHooks(OrderedDict[int, Any]):
+    """A table that hooklog has just made."""
 
 
 def unhook_leaf(leaf: Tensor, key: int) -> None:
     hooks = leaf._backward_hooks
     # An empty dict would still cost every later backward a trip into Python.
-    if hooks is not None and hooks.pop(key, None) is not None and not hooks:
+    if hooks is not None and hooks.pop(key, None) is not None and not hooks and type(hooks) is _OwnHooks:
         leaf._backward_hooks = None
 
 
 # Tracing and transforms.
 
-_transform = _find("torch._C:_functorch.peek_interpreter_stack", "vmap may cause warnings", lambda: None)
-is_batched: Callable[[Tensor], bool] = _find(
+_transform = find("torch._C:_functorch.peek_interpreter_stack", "vmap may cause warnings", lambda: None)
+is_batched: Callable[[Tensor], bool] = find(
     "torch._C:_functorch.is_legacy_batchedtensor", "vectorised jacobians may cause warnings", lambda _: False
 )
-_jit_trace = _find("torch._C:_get_tracing_state", "jit.trace may cause warnings", lambda: False)
+_jit_trace = find("torch._C:_get_tracing_state", "jit.trace may cause warnings", lambda: False)
 _SELECTIVE = "selective checkpointing must not be used with hooklog"
-dispatch_modes: Callable[[], int] = _find("torch._C:_len_torch_dispatch_stack", _SELECTIVE, lambda: 0)
-without_dispatch_modes = _find(
-    "torch.utils._python_dispatch:_disable_current_modes", _SELECTIVE, contextlib.nullcontext
-)
-_FakeTensor = _find("torch._subclasses.fake_tensor:FakeTensor", "fake tensors may cause warnings", ())
+dispatch_modes: Callable[[], int] = find("torch._C:_len_torch_dispatch_stack", _SELECTIVE, lambda: 0)
+without_dispatch_modes = find("torch.utils._python_dispatch:_disable_current_modes", _SELECTIVE, contextlib.nullcontext)
+_FUNCTION_MODES = "a torch function mode sees hooklog's operations"
+function_modes: Callable[[], int] = find("torch._C:_len_torch_function_stack", _FUNCTION_MODES, lambda: 0)
+without_function_modes = find("torch._C:DisableTorchFunction", _FUNCTION_MODES, contextlib.nullcontext)
+_FakeTensor = find("torch._subclasses.fake_tensor:FakeTensor", "fake tensors may cause warnings", ())
 _HAS_CUDA: bool = torch.backends.cuda.is_built()
 
 
@@ -136,7 +160,7 @@ def is_fake(tensor: Tensor) -> bool:
 
 # Kernels.
 
-_foreach_norm = _find("torch:_foreach_norm", "parameter norms are not batched")
+_foreach_norm = find("torch:_foreach_norm", "parameter norms are not batched")
 
 
 def norms(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
@@ -158,36 +182,16 @@ def raw_entries(sparse: Tensor) -> tuple[Tensor, Tensor]:
     return sparse._indices(), sparse._values()
 
 
-# Modules. Hooks go straight into the tables under a key of hooklog's own: torch.compile then sees the same
-# module on every sampled step, and attaching costs a tenth of `register_forward_hook`.
-
-_BEFORE = ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
-_AFTER = ("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
-HOOK_TABLES = (*_BEFORE, *_AFTER)
-REPLICATE = "_replicate_for_data_parallel"
-HOOKS_MODULES = all(hasattr(nn.Identity(), table) for table in HOOK_TABLES)
-if not HOOKS_MODULES:
-    MISSING["torch.nn.Module._forward_hooks"] = "layers are not recorded"
+# Modules.
 
 
-def hook_module(state: dict[str, Any], key: int, before: Any, after: Any) -> None:
-    """Both hooks get keyword arguments, and `after` runs even when `forward` raises."""
-    if before is not None:
-        state["_forward_pre_hooks"][key] = before
-        state["_forward_pre_hooks_with_kwargs"][key] = True
-    state["_forward_hooks"][key] = after
-    state["_forward_hooks_with_kwargs"][key] = True
-    state["_forward_hooks_always_called"][key] = True
+def shared_with_replicas(module: nn.Module) -> object:
+    """An object that a module has in common with its shallow copies, such as DataParallel's, and with no other."""
+    return module.__dict__.get("_forward_hooks")
 
 
-def is_hooked_last(state: dict[str, Any], key: int) -> bool:
-    before, after = state["_forward_pre_hooks"], state["_forward_hooks"]
-    return next(reversed(after), None) == key and (key not in before or next(reversed(before)) == key)
-
-
-def unhook_module(state: dict[str, Any], key: int) -> None:
-    for table in HOOK_TABLES:
-        state[table].pop(key, None)
+def has_pre_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
 
 
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
@@ -226,12 +230,13 @@ def optimizer_steps_on_stack() -> int:
     """How many `Optimizer.step` calls this thread is inside, by the frames of the wrapper that runs hooks."""
     count, frame = 0, sys._getframe().f_back
     while frame is not None:
-        count += "_global_optimizer_post_hooks" in frame.f_code.co_names
+        code = frame.f_code
+        count += "_global_optimizer_post_hooks" in code.co_names and code.co_filename.endswith("optimizer.py")
         frame = frame.f_back
     return count
 
 
-_scale_of = _find("torch.amp:GradScaler._get_scale_async", "gradients under a GradScaler are left out")
+_scale_of = find("torch.amp:GradScaler._get_scale_async", "gradients under a GradScaler are left out")
 
 
 def loss_scale(scaler: Any) -> Tensor | None:
@@ -244,73 +249,35 @@ def found_inf(scaler: Any, optimizer: object) -> list[Tensor]:
     return list(states[id(optimizer)]["found_inf_per_device"].values()) if id(optimizer) in states else []
 
 
-# torch.compile.
+# Frames that Dynamo must leave alone.
 
-_NO_COMPILE = "layers inside torch.compile are not recorded"
-_eval_frame = _find("torch._C:_dynamo.eval_frame", _NO_COMPILE)
-_set_strategy = _find("torch._C:_dynamo.eval_frame.set_code_exec_strategy", _NO_COMPILE)
-_tracing_context = _find("torch._guards:TracingContext.try_get", _NO_COMPILE)
-_dynamo_config = _find("torch._dynamo:config", _NO_COMPILE)
-_compiled_frames = _find("torch._dynamo.convert_frame:input_codes", _NO_COMPILE)
-keep_in_graph = _find("torch.fx.node:has_side_effect", _NO_COMPILE)
-RECORDS_COMPILED = _NO_COMPILE not in MISSING.values()
-
-
-@cache
-def keep_in_inductor(op: object) -> None:
-    """Inductor in torch 2.9 does not heed `keep_in_graph`, and drops any op whose result is unused."""
-    if torch.__version__ < "2.13" and (kernel := _find("torch._inductor.ir:FallbackKernel", _NO_COMPILE)):
-        has_side_effects = kernel.has_side_effects
-        kernel.has_side_effects = lambda self: self.op_overload is op or has_side_effects(self)
+NO_COMPILE = "layers inside torch.compile are not recorded"
+_eval_frame = find("torch._C:_dynamo.eval_frame", NO_COMPILE)
+_set_strategy = find("torch._C:_dynamo.eval_frame.set_code_exec_strategy", NO_COMPILE)
 
 
 def never_compiled(function: Function) -> Function:
     """Dynamo may inline this function, but never compiles it, or what it calls, as a frame of its own."""
+    return _skip(function, "SKIP")
+
+
+def transparent_to_dynamo(function: Function) -> Function:
+    """As `never_compiled`, but what it calls is compiled as if its own caller had called that."""
+    return _skip(function, "DEFAULT")
+
+
+def _skip(function: Function, callees: str) -> Function:
     if _set_strategy is not None and isinstance(function, FunctionType):
-        skip = _eval_frame._FrameAction.SKIP
-        _set_strategy(function.__code__, _eval_frame._FrameExecStrategy(skip, skip))
-    return function
-
-
-def keep_uncompiled(module: nn.Module) -> None:
-    """Past a graph break Dynamo runs PyTorch's own layers eagerly, unless they have hooks. Ours must not count."""
-    forward = type(module).forward
-    is_stock = getattr(forward, "__module__", "").startswith("torch.nn.") and isinstance(forward, FunctionType)
-    if is_stock and not (module._forward_hooks or module._forward_pre_hooks):
         actions = _eval_frame._FrameAction
-        _set_strategy(forward.__code__, _eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
-
-
-def opaque_to_dynamo(function: Function) -> Function:
-    """Dynamo puts one call to it in the graph, and AOTAutograd traces inside."""
-    return cast(Function, torch.compiler.allow_in_graph(function))
-
-
-def run_while_tracing(function: Function) -> Function:
-    """Dynamo calls it for real, once, and keeps the result as a constant."""
-    return cast(Function, torch.compiler.assume_constant_result(function))
-
-
-def current_trace() -> Any:
-    """An object that lives as long as one attempt to trace one frame."""
-    return _tracing_context()
-
-
-def has_compiled() -> bool:
-    return RECORDS_COMPILED and bool(_compiled_frames.seen)
-
-
-def shift_recompile_limits(by: int) -> None:
-    if RECORDS_COMPILED:
-        _dynamo_config.recompile_limit += by
-        _dynamo_config.accumulated_recompile_limit += by
+        _set_strategy(function.__code__, _eval_frame._FrameExecStrategy(actions.SKIP, getattr(actions, callees)))
+    return function
 
 
 # Distributed.
 
 _ONE_RANK = "ranks are not pooled"
-default_store = _find("torch.distributed.distributed_c10d:_get_default_store", _ONE_RANK)
-running_ddp: Callable[[], Any] = _find(
+default_store = find("torch.distributed.distributed_c10d:_get_default_store", _ONE_RANK)
+running_ddp: Callable[[], Any] = find(
     "torch.nn.parallel:DistributedDataParallel._get_active_ddp_module", _ONE_RANK, lambda: None
 )
 if not torch.distributed.is_available():

@@ -1,7 +1,7 @@
 """The layers' figures of one sample: what each call took and gave, and the gradients that came back to it."""
 
 import threading
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,12 +10,13 @@ from torch import Tensor
 
 from hooklog.core import internals, layouts, topology
 from hooklog.core.backward import Backward, Backwards
-from hooklog.core.calls import GRADIENT_OF, REDIRECTED, Call, Event, Kind
+from hooklog.core.calls import GRADIENT_OF, Call, Event, Kind
+from hooklog.core.contributions import Contribution
 from hooklog.core.gradient_hooks import hook_gradient
 from hooklog.core.measure import Reader
 from hooklog.core.meters import CHANNELS, Meter
 from hooklog.core.passes import Pass, Passes, Verdict, verdict
-from hooklog.core.selection import MAX_LAYERS, ROOT
+from hooklog.core.selection import MAX_LAYERS
 from hooklog.core.tools import Tools
 from hooklog.figures.readings import Channel, Ledger, Placement
 from hooklog.figures.records import Layer, Output
@@ -28,10 +29,6 @@ _CHANGED_VIEW = (
     "{name} gives or takes a view that is then changed in place, and autograd keeps no gradient for such a view. "
     "Its gradient figures are left out. Use the out-of-place operation to see them."
 )
-_TWO_BACKWARDS = (
-    "several backwards in one step reach the same output of {name}. The norm of their sum cannot be had from their "
-    "norms, so output gradients of such layers are left out. Add the losses and call backward once to see them."
-)
 
 Inputs = Callable[[], Sequence[Tensor]]
 
@@ -39,17 +36,17 @@ Inputs = Callable[[], Sequence[Tensor]]
 class _Site:
     """One tensor whose gradient is awaited. With no `kind` it only shows that a backward reached its pass."""
 
-    __slots__ = ("backwards", "kind", "leaf", "log", "name", "origin", "recomputed_in")
+    __slots__ = ("kind", "leaf", "log", "name", "origin", "reached_by", "recomputed_in")
 
     def __init__(self, log: "LayerLog", kind: Kind | None, name: str, origin: Pass, recomputed_in: int = -1) -> None:
         self.log = log
         self.kind, self.name = kind, name
         self.origin, self.recomputed_in = origin, recomputed_in
-        self.backwards = 0
+        self.reached_by: tuple[Contribution, ...] = ()
         self.leaf: tuple[Any, ...] | None = None
 
     def receive(self, gradient: Tensor | None) -> None:
-        self.log.shielded("measuring a gradient", self.log.receive, (self, gradient, None))
+        self.log.shielded("measuring a gradient", self.log.receive, self, gradient, None)
 
 
 class LayerLog:
@@ -60,7 +57,10 @@ class LayerLog:
         self.spoiled: set[tuple[Channel, str]] = set()
         self._open = True
         self._lock = threading.RLock()
-        self._gradients: dict[tuple[Kind, str], int] = defaultdict(int)
+        self.measures_calls = True
+        """Once it is off, later forwards belong to another update, and only their gradients are still wanted."""
+        self._ran_in: dict[tuple[Kind, str], int] = {}
+        """The backward inside which each layer was last recorded, or -1."""
         self._deferred: Counter[tuple[Kind, str]] = Counter()
         """Forwards that were passed over, to be recorded when a reentrant checkpoint runs them again."""
         self._leaf_hooks: dict[tuple[Any, ...], Any] = {}
@@ -87,7 +87,7 @@ class LayerLog:
             stack = self.passes.stack
             if not stack.calls:
                 self._begin_pass(call)
-            stack.calls.append(call.caller)
+            stack.calls.append(call)
         if call.recorded and self._meter.wants_inputs:
             first = next((tensor for tensor in call.inputs() if layouts.has_values(tensor)), None)
             if first is not None:
@@ -99,11 +99,8 @@ class LayerLog:
         if task == -1:
             if not calls:
                 self._begin_pass(call)
-            elif calls[-1] is call.caller:
+            elif calls[-1] is call:
                 calls.pop()
-            elif calls[-1] is REDIRECTED and call.layer.name == ROOT:
-                calls.pop()
-                outputs = ()
         if call.recorded:
             for suffix, tensor in outputs:
                 self._see(_OUTPUT, call.layer.name + suffix, call.layer, tensor, call.inputs, task)
@@ -125,8 +122,9 @@ class LayerLog:
         origin = stack.current
         if task != -1:
             origin = self.kept
-            self._see_recomputed(kind, name, layer, tensor, None)
+            self._see_in_backward(kind, name, layer, tensor, None)
         elif origin is not None:
+            self._ran_in[kind, name] = -1
             self._measure(kind, origin, name, tensor, None, layer)
             if not torch.is_grad_enabled() and internals.in_reentrant_checkpoint():
                 return  # its gradient will pass through the recomputation
@@ -136,11 +134,17 @@ class LayerLog:
         if self._meter.wants_gradients or kind is Kind.INPUT:
             self._await_gradient(_Site(self, kind, name, origin, task), tensor, inputs)
 
-    def _see_recomputed(self, kind: Kind, name: str, layer: Layer, tensor: Tensor, place: Placement | None) -> None:
+    def _see_in_backward(self, kind: Kind, name: str, layer: Layer, tensor: Tensor, place: Placement | None) -> None:
+        """A checkpoint runs a forward again. GradCache runs one for the first time with gradients."""
         self._backwards.join()
+        task, earlier = internals.backward_id(), self._ran_in.get((kind, name))
         if self._deferred[kind, name] > 0:
             self._deferred[kind, name] -= 1
-            self._measure(kind, self.kept, name, tensor, place, layer)
+            task = -1
+        elif kind is Kind.MODEL_INPUT or earlier == -1 or (earlier != task and self._backwards.is_running(earlier)):
+            return
+        self._ran_in[kind, name] = task
+        self._measure(kind, self.kept, name, tensor, place, layer)
 
     def _await_gradient(self, site: _Site, tensor: Tensor, inputs: Inputs) -> None:
         if not (tensor.requires_grad and internals.SEES_BACKWARD):
@@ -163,10 +167,11 @@ class LayerLog:
         elif tensor is None or (kind is Kind.INPUT and not self._meter.wants_inputs):
             return
         elif internals.backward_id() != -1:
-            self._see_recomputed(kind, name, event.layer, tensor, event.placement)
+            self._see_in_backward(kind, name, event.layer, tensor, event.placement)
         elif (origin := self.passes.of_graph(event.verdict, event.begins_pass)) is None:
             self._deferred[kind, name] += self.passes.stack.will_recompute
         elif kind is not Kind.MODEL_INPUT:
+            self._ran_in[kind, name] = -1
             self._measure(kind, origin, name, tensor, event.placement, event.layer)
         elif not self.passes.stack.calls and self.passes.takes_the_models_input(name):
             self._measure(kind, origin, name, tensor, event.placement)
@@ -177,12 +182,11 @@ class LayerLog:
         if event.verdict is Verdict.TENTATIVE:
             origin = self.passes.reached_in_graph((kind, name), self._backwards.join().claimed)
         wanted = self._meter.wants_gradients if kind is Kind.OUTPUT else self._meter.wants_inputs
-        self.receive((_Site(self, kind if wanted else None, name, origin), event.tensor, event.placement))
+        self.receive(_Site(self, kind if wanted else None, name, origin), event.tensor, event.placement)
 
     # Measuring.
 
-    def receive(self, arrival: tuple[_Site, Tensor | None, Placement | None]) -> None:
-        site, gradient, place = arrival
+    def receive(self, site: _Site, gradient: Tensor | None, place: Placement | None) -> None:
         # A reentrant checkpoint differentiates its recomputation in a nested backward. Any other uses the first
         # forward's graph, which has its hooks already.
         is_own_backward = site.recomputed_in != -1 and site.recomputed_in == internals.backward_id()
@@ -214,6 +218,9 @@ class LayerLog:
             if reader is None and not (layouts.has_values(tensor) and (tensor.numel() or place)):
                 return
             with self._lock:
+                if isinstance(owner, Pass) and not self.measures_calls:
+                    owner.calls[kind, name] += 1
+                    return
                 if layer and isinstance(owner, Pass) and not self._note_call(kind, owner, name, layer, tensor):
                     return
                 if reader is None:
@@ -241,7 +248,7 @@ class LayerLog:
         return True
 
     def keep_small(self, ledger: Ledger) -> None:
-        if ledger.repeats > max(_FOLD_AFTER, 8 * len(self.kept.outputs)):
+        if ledger.repeats > max(_FOLD_AFTER, 8 * len(self.kept.outputs or self.passes.frozen.outputs)):
             with self._lock:
                 self._tools.transfer.send()
                 self._tools.transfer.land()
@@ -250,24 +257,24 @@ class LayerLog:
     def _spoil(self, kind: Kind, name: str) -> None:
         self.spoiled.update((channel, name) for channel in CHANNELS[kind])
 
-    def backward_ended(self, backward: Backward) -> None:
-        """It was a real one, so the passes that it reached are training passes."""
+    def backward_ended(self, backward: Backward, contribution: Contribution) -> None:
+        """It filled `.grad`, so the passes that it reached are training passes."""
         with self._lock:
-            kept = self.kept
+            pool = self.kept if contribution.reached else self.passes.frozen
             for site in backward.sites:
-                if site.origin.ledger is not kept.ledger:
-                    site.origin.join(kept)
+                if site.origin.ledger is not self.kept.ledger:
+                    site.origin.join(pool)
             # A leaf may come again in the next micro-batch, and will get a new hook there.
             fired = {site.leaf for site in backward.sites} if self._leaf_hooks else ()
             for leaf in [leaf for leaf in self._leaf_hooks if leaf in fired or leaf[0] != -1]:
                 self._leaf_hooks.pop(leaf).remove()
+            arrivals = contribution.arrivals
             for site in backward.sites:
                 if site.kind is not None:
                     key = (site.kind, site.name)
-                    site.backwards += 1
-                    self._gradients[key] += 1
-                    # Recomputed and compiled forwards make a new site each time. There only the counts can tell.
-                    if site.backwards > 1 or 0 < kept.calls[key] < self._gradients[key]:
-                        self._spoil(GRADIENT_OF[site.kind], site.name)
-                        self._tools.problems.warn("two backwards", _TWO_BACKWARDS.format(name=site.name))
-            self.keep_small(kept.ledger)
+                    arrivals[key] += 1
+                    if site.reached_by:
+                        contribution.overlaps.update((key, earlier) for earlier in site.reached_by)
+                    site.reached_by = (*site.reached_by[-7:], contribution)
+            self.keep_small(pool.ledger)
+            self.keep_small(contribution.ledger)

@@ -7,7 +7,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
+import numpy as np
+from torch import SymInt, Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
@@ -15,6 +16,7 @@ MAX_TENSORS = 256
 MAX_DEPTH = 8
 _MAX_ITEMS = 10_000
 _CACHE_FIELDS = ("past_key_values", "past_key_value", "cache_params", "kv_cache", "presents", "mems")
+_PLAIN = (int, float, str, bytes, Tensor, SymInt, np.ndarray, np.generic)
 
 
 def named_tensors(output: Any) -> tuple[list[tuple[str, Tensor]], bool]:
@@ -57,6 +59,16 @@ def _members(value: Any) -> Any:
     if hasattr(type(value), "__dataclass_fields__") and not type(value).__name__.endswith("Cache"):
         return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
     return None
+
+
+def hides_tensors(output: Any) -> bool:
+    """For an output in which no tensor was found: whether it is, or holds, an object that may have some."""
+    members = _members(output)
+    for value in [output] if members is None else [member for _, member in members][:MAX_TENSORS]:
+        is_plain = value is None or isinstance(value, _PLAIN) or type(value).__name__.endswith("Cache")
+        if not is_plain and _members(value) is None:
+            return True
+    return False
 
 
 def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

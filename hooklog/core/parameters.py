@@ -5,18 +5,17 @@ gradients are read when each backward ends, and the last reading counts once the
 """
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from hooklog.core import internals, layouts, topology
 from hooklog.core.backward import Backward
+from hooklog.core.clock import Targets
 from hooklog.core.tools import Tools
-from hooklog.core.updates import parameter_ids
-from hooklog.figures.readings import Channel, Ledger
+from hooklog.figures.readings import Channel, Later, Ledger, norms_of
 from hooklog.problems import listed
 
 _IN_PIECES = {
@@ -25,13 +24,18 @@ _IN_PIECES = {
     "DeepSpeed": "DeepSpeed keeps parameters and gradients in pieces, so their figures are left out. Activations are "
     "still recorded, and so are output gradients unless it scales the loss for fp16.",
 }
+_UNREADABLE = (
+    "{name} is a {kind}, a tensor subclass whose values hooklog cannot read. Figures of such tensors are left out."
+)
+
+_readable: dict[type, bool] = {}
 
 
 class ParameterLog:
     def __init__(self, tools: Tools, ledger: Ledger, updated_by_hand: bool) -> None:
         """`ledger` takes weights and updates. Gradients go to whichever ledger has their loss scale."""
         self._tools, self._ledger, self._updated_by_hand = tools, ledger, updated_by_hand
-        self._slots = tools.selection.parameters
+        self._selection = tools.selection
         record = tools.config.record
         self._gradient_norms, self._gradient_values = "gradients" in record, "gradient_histograms" in record
         self._weights, self._updates = "weights" in record, "updates" in record
@@ -39,21 +43,27 @@ class ParameterLog:
         self._at_tick: Ledger | None = None
         self._before: dict[str, Tensor] = {}
         self._reached: set[str] = set()
+        self._consumed: set[str] = set()
+        self._copied: set[str] = set()
         self._weighed: set[str] = set()
         self.settled: set[str] = set()
         """Those whose figures are final."""
         self.whole = True
 
-    def present(self, optimizers: Iterable[Any] | None = None) -> dict[str, Tensor]:
-        """The parameters that can be read and are not settled. With `optimizers`, only theirs."""
+    @property
+    def awaits_copy_back(self) -> bool:
+        """An optimizer has updated copies, and the model's own parameters change when the loop copies them back."""
+        return not self._copied.isdisjoint(self._before)
+
+    def present(self, among: Collection[str] | None = None) -> dict[str, Tensor]:
+        """The parameters that can be read and are not settled. `among` holds slots' names."""
         found: dict[str, Tensor] = {}
-        if len(self.settled) == len(self._slots):
+        if self.settled.issuperset(self._selection.parameters):
             return found
-        owned = None if optimizers is None else parameter_ids(*optimizers)
         keeper = None if self._tools.topology.deepspeed.engine is None else "DeepSpeed"
-        for name, slot in self._slots.items():
-            parameter = None if name in self.settled else slot.get()
-            if parameter is None or not (owned is None or id(parameter) in owned) or not layouts.has_values(parameter):
+        for name, slot in self._selection.parameters.items():
+            parameter = None if name in self.settled or not (among is None or slot.name in among) else slot.get()
+            if parameter is None or not layouts.has_values(parameter):
                 continue
             if (library := keeper or internals.hidden_by(parameter)) is None:
                 found[name] = parameter
@@ -66,30 +76,38 @@ class ParameterLog:
         self._latest = None
         parameters = self.present()
         gradients = _gradients_of(parameters)
-        self._reached.update(
-            name
-            for name, parameter in parameters.items()
-            if id(parameter) in backward.reached or (name in gradients and not self._tools.leaf_hooks.sees(parameter))
-        )
+        reached = self._named(backward.reached)
+        self._reached |= reached | self._named(backward.unsure).intersection(gradients)
+        self._consumed = reached.intersection(parameters).difference(gradients)
         self._latest = latest = self._read_gradients(gradients)
         if self._updated_by_hand:
             self._weigh(parameters)
-        elif self._tools.config.thresholds is not None and not self._weights and _may_be_nonfinite(latest):
-            # To tell a NaN that lay in a parameter from one that a layer made.
-            unread = {name: found for name, found in parameters.items() if name not in self._weighed}
-            self._weighed.update(unread)
-            self._read(self._ledger, unread, Channel.WEIGHT_NORM, None)
+        elif self._tools.config.thresholds is not None and (is_finite := _are_finite(latest)) is not True:
+            # To tell a NaN that lay in a parameter from one that a layer made. On a device that is done for every
+            # sample, so frozen weights are spared: under LoRA they are nearly all of the model.
+            self._read_weight_norms(
+                {name: found for name, found in parameters.items() if found.requires_grad or is_finite is False}
+            )
 
-    def update_begins(self, optimizer: Any, gradients_set_by_hand: bool) -> None:
+    def _named(self, slots: set[str]) -> set[str]:
+        return {name for name, slot in self._selection.parameters.items() if slot.name in slots} if slots else set()
+
+    def update_begins(self, targets: Targets, cleared: set[str], gradients_set_by_hand: bool) -> None:
+        if cleared and self._latest is not None:
+            for name in self._named(cleared):
+                for named in self._latest.entries.values():
+                    named.pop(name, None)
         if gradients_set_by_hand:
-            self._latest = self._read_gradients(_gradients_of(self.present([optimizer])))
+            self._latest = self._read_gradients(_gradients_of(self.present(targets.names)))
         if self._weights or self._updates:
-            self._weigh(self.present([optimizer]), again=True)
+            self._weigh(self.present(targets.names), again=True)
 
-    def update_ended(self, optimizer: Any, gradients: Ledger, stepped: bool) -> None:
-        parameters = self.present([optimizer])
+    def update_ended(self, targets: Targets, gradients: Ledger, stepped: bool) -> None:
+        parameters = self.present(targets.names)
         self._settle(parameters, self._latest, gradients)
+        self._copied |= self._named(targets.copied).intersection(parameters)
         if stepped:
+            parameters = {name: found for name, found in parameters.items() if name not in self._copied}
             self._read_updates(parameters)
         for name in self._before.keys() & parameters:
             del self._before[name]
@@ -97,22 +115,35 @@ class ParameterLog:
     def clock_ticked(self) -> None:
         self._at_tick = self._latest
 
-    def finish(self, names: Collection[str], gradients: Ledger) -> frozenset[str]:
-        """Settle `names`, which no optimizer has updated. Those among them that have a gradient come back."""
-        present = self.present()
-        self._weigh(present)
-        parameters = {name: present[name] for name in names if name in present}
+    def finish(self, unclaimed: Collection[str], gradients: Ledger) -> frozenset[str]:
+        """Settle those that no optimizer holds. The ones that a backward reached come back."""
+        self._weigh(self.present())
+        parameters = self.present(unclaimed) if unclaimed else {}
         self._settle(parameters, self._at_tick or self._latest, gradients)
         if self._updated_by_hand:
             self._read_updates(parameters)
+        self._read_updates(self._look_up(self._copied))
         self._before = {}
-        return frozenset(name for name in parameters if name in self._reached)
+        orphans = frozenset(self._reached.intersection([*parameters, *self._copied]))
+        if self._tools.config.thresholds is not None:
+            # If these move between samples, they are trained after all: on other steps, or through copies.
+            self._read_weight_norms(self._look_up(orphans | self.unreached()))
+        return orphans
 
     def unreached(self) -> frozenset[str]:
-        slots = self._slots
         return frozenset(
-            name for name in self.settled - self._reached if getattr(slots[name].get(), "requires_grad", False)
+            name for name, found in self._look_up(self.settled - self._reached).items() if found.requires_grad
         )
+
+    def _look_up(self, names: Collection[str]) -> dict[str, Tensor]:
+        slots = self._selection.parameters
+        return {name: found for name in names if name in slots and (found := slots[name].get()) is not None}
+
+    def _read_weight_norms(self, parameters: dict[str, Tensor]) -> None:
+        if not self._weights:
+            unread = {name: found for name, found in parameters.items() if name not in self._weighed}
+            self._weighed.update(unread)
+            self._read(self._ledger, unread, Channel.WEIGHT_NORM, None)
 
     def _settle(self, parameters: dict[str, Tensor], reading: Ledger | None, into: Ledger) -> None:
         self.settled.update(parameters)
@@ -121,18 +152,13 @@ class ParameterLog:
         for channel, named in reading.entries.items():
             into.add_all(channel, {name: named[name] for name in parameters if name in named})
         into.placements.update({key: place for key, place in reading.placements.items() if key[1] in parameters})
-        read = reading.entries.get(Channel.PARAMETER_GRAD_NORM, {})
-        elsewhere = [
-            name
-            for name, found in parameters.items()
-            if name in self._reached and name not in read and found.grad is None
-        ]
+        elsewhere = [name for name in parameters if name in self._consumed] if self._consumed else []
         if elsewhere and self._gradient_norms:
             self.whole = False
             self._tools.problems.warn(
                 "outside .grad",
-                f"a backward reached {listed(elsewhere)} and left nothing in .grad, as when DeepSpeed ZeRO keeps "
-                "gradients elsewhere. Their grad_norm is left out.",
+                f"a backward reached {listed(elsewhere)} and left nothing in .grad, as when LOMO uses gradients up "
+                "inside the backward or DeepSpeed ZeRO keeps them elsewhere. Their grad_norm is left out.",
             )
 
     def _read_gradients(self, gradients: dict[str, Tensor]) -> Ledger:
@@ -165,6 +191,7 @@ class ParameterLog:
 
     def _read(self, ledger: Ledger, tensors: dict[str, Tensor], norms: Channel | None, values: Channel | None) -> None:
         pieces, places = {}, {}
+        is_wanted = norms is not Channel.WEIGHT_NORM or self._weights
         for name, tensor in tensors.items():
             try:
                 pieces[name], place = topology.local(tensor)
@@ -172,7 +199,10 @@ class ParameterLog:
                 self.whole = False
                 self._tools.problems.warn("partial", topology.PARTIAL.format(name=name))
                 continue
-            if place is not None:
+            if type(pieces[name]) is not Tensor and not self._can_read(name, pieces[name], is_wanted):
+                del pieces[name]
+                self.whole &= norms is not Channel.PARAMETER_GRAD_NORM
+            elif place is not None:
                 places[name] = place
         measure = self._tools.measure
         if norms is not None:
@@ -182,13 +212,29 @@ class ParameterLog:
             for name, piece in pieces.items():
                 ledger.add(values, name, measure.reader(piece).values(), places.get(name))
 
+    def _can_read(self, name: str, subclass: Tensor, is_wanted: bool) -> bool:
+        """A quantized weight is often a wrapper that supports few operations, and must not cost the whole sample."""
+        kind = type(subclass)
+        if kind not in _readable:
+            try:
+                self._tools.measure.reader(subclass).values()
+                self._tools.measure.norms([subclass])
+                _readable[kind] = True
+            except Exception:
+                _readable[kind] = False
+        if not _readable[kind] and is_wanted:
+            self._tools.problems.warn(kind, _UNREADABLE.format(name=name, kind=kind.__name__))
+        return _readable[kind]
+
 
 def _gradients_of(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: gradient for name, parameter in parameters.items() if (gradient := parameter.grad) is not None}
 
 
-def _may_be_nonfinite(gradients: Ledger) -> bool:
-    """Only the host, holding whole gradients, can rule it out."""
+def _are_finite(gradients: Ledger) -> bool | None:
+    """None where it cannot be told: only the host, holding whole gradients, can."""
     norms = gradients.entries.get(Channel.PARAMETER_GRAD_NORM, {})
     parts = list(chain.from_iterable(norms.values()))
-    return bool(gradients.placements) or not (set(map(type, parts)) <= {float} and math.isfinite(sum(parts)))
+    if gradients.placements or any(isinstance(part, Later) for part in parts):
+        return None
+    return math.isfinite(sum(norms_of(parts)))

@@ -29,21 +29,25 @@ def verdict(gradients_on: bool, training_mode: bool) -> Verdict:
 
 
 class Pass:
-    __slots__ = ("calls", "ledger", "outputs")
+    __slots__ = ("calls", "joined", "ledger", "outputs")
 
     def __init__(self) -> None:
         self.ledger = Ledger()
         self.outputs: dict[str, Output] = {}
         self.calls: dict[Hashable, int] = defaultdict(int)
+        self.joined: Pass | None = None
 
-    def join(self, kept: "Pass") -> None:
+    def join(self, pool: "Pass") -> None:
         """A backward has reached this pass."""
-        kept.ledger.absorb(self.ledger)
-        for call, count in self.calls.items():
-            kept.calls[call] += count
-        for name, output in self.outputs.items():
-            kept.outputs.setdefault(name, output)
-        self.ledger, self.outputs, self.calls = kept.ledger, kept.outputs, kept.calls
+        if self.joined is not None:
+            self.joined.join(pool)
+        elif self is not pool:
+            pool.ledger.absorb(self.ledger)
+            for call, count in self.calls.items():
+                pool.calls[call] += count
+            for name, output in self.outputs.items():
+                pool.outputs.setdefault(name, output)
+            self.ledger, self.outputs, self.calls, self.joined = pool.ledger, pool.outputs, pool.calls, pool
 
 
 class CallStack(threading.local):
@@ -63,6 +67,8 @@ class Passes:
         self._always_training, self._on_pass = always_training, on_pass
         self.kept = Pass()
         """All training passes, pooled."""
+        self.frozen = Pass()
+        """Those reached by a backward that reached no parameter: an attack, unless something outside is trained."""
         self.stack = CallStack()
         self.count = 0
         self.has_tentative = False
@@ -109,11 +115,12 @@ class Passes:
     def reached_in_graph(self, call: Hashable, claimed: Counter[Hashable]) -> Pass:
         """A compiled backward does not say which forward it belongs to. Autograd takes the latest first."""
         for candidate in reversed(self._in_graphs):
-            if candidate.ledger is not self.kept.ledger and claimed[candidate, call] < candidate.calls[call]:
+            if candidate.joined is None and claimed[candidate, call] < candidate.calls[call]:
                 claimed[candidate, call] += 1
                 return candidate
         return self.kept
 
     def clear(self) -> None:
         self.kept.ledger, self.kept.outputs = Ledger(), {}
+        self.frozen = Pass()
         self._in_graphs.clear()

@@ -6,12 +6,12 @@ from typing import Any, Protocol
 from torch import nn
 
 from hooklog.config import Config
-from hooklog.core import internals, tapping
+from hooklog.core import internals, module_calls, tapping
 from hooklog.core.clock import Clock
 from hooklog.core.hooks import Hooks
 from hooklog.core.leaf_hooks import LeafHooks
 from hooklog.core.measure import Measure
-from hooklog.core.sample import Sample
+from hooklog.core.sample import Purpose, Sample
 from hooklog.core.selection import Selection, unwrap, wrappers
 from hooklog.core.shield import Shield
 from hooklog.core.tools import Tools
@@ -37,34 +37,33 @@ class Outlet(Protocol):
 class Recorder:
     def __init__(self, model: nn.Module, config: Config, problems: Problems, optimizers: Sequence[Any]) -> None:
         """This checks the filters against the model, and attaches nothing."""
-        transfer, selection = Transfer(), Selection(unwrap(model), config)
+        transfer, selection, shield = Transfer(), Selection(unwrap(model), config), Shield(problems)
         self.tools = Tools(
             config,
             problems,
-            Shield(problems),
+            shield,
             selection,
             Topology(list(wrappers(model))),
             transfer,
             Measure(transfer, config.histogram_values),
-            LeafHooks(selection),
+            LeafHooks(selection, shield),
         )
         self.clock = Clock(selection, self.tools.topology.deepspeed, optimizers)
         self.hooks = Hooks(self.tools)
         self.scaler: Any = None
-        self._stale = False
 
     def start(self) -> None:
-        tapping.join(self.hooks)
+        module_calls.open_for(self.hooks, tapping.route)
         for path, loses in internals.MISSING.items():
             self.tools.problems.warn(loses, f"this release of torch has no {path}, so {loses}.")
 
     def stop(self) -> None:
         self.listen([])
-        tapping.leave(self.hooks)
+        module_calls.close_for(self.hooks)
 
     @property
     def is_attached(self) -> bool:
-        return self.hooks.attached or bool(self.tools.leaf_hooks.hooked)
+        return self.hooks.attached
 
     def has_room(self, outlet: Outlet) -> bool:
         """Past a bound in bytes a sample is dropped before it costs anything."""
@@ -77,53 +76,52 @@ class Recorder:
         )
         return False
 
-    def open(self, always_training: Callable[[], bool], on_progress: Callable[[], None], **kind: bool) -> Sample:
-        if not kind.get("is_flight"):
-            selection = self.tools.selection
-            selection.refresh()
-            self._stale = True
-            if selection.scripted:
-                self.tools.problems.warn(
-                    "scripted",
-                    f"TorchScript modules take no hooks, so the outputs of {listed(selection.scripted)} are left out.",
-                )
-        return Sample(self.tools, always_training, on_progress, **kind)
+    def open(self, purpose: Purpose, always_training: Callable[[], bool], on_progress: Callable[[], None]) -> Sample:
+        if purpose is not Purpose.FLIGHT:
+            self.hooks.expect_changes()
+        return Sample(self.tools, purpose, always_training, on_progress)
 
     def listen(self, samples: Sequence[Sample | None]) -> None:
         """From now on, exactly these samples hear of forward calls."""
         self.hooks.listeners = tuple(sample.layers for sample in samples if sample is not None)
-        if not self.hooks.listeners:
-            self.hooks.detach()
-        elif self._stale or not self.hooks.attached:
-            self._stale = False
+        if self.hooks.listeners:
             self.hooks.attach()
-        self.tools.leaf_hooks.tidy()
-        tapping.update_route()
+        else:
+            self.hooks.detach()
 
-    def unowned(self, sample: Sample) -> list[str]:
-        """The trainable parameters that are not settled, and that no known optimizer holds."""
-        if sample.parameters is None:
-            return []
-        waiting = [name for name, found in sample.parameters.present().items() if found.requires_grad]
-        owned = sample.parameters.present(self.clock.optimizers) if waiting else {}
-        return [name for name in waiting if name not in owned]
+    def awaits_an_optimizer(self, sample: Sample) -> bool:
+        waiting = {} if sample.parameters is None else sample.parameters.present()
+        trainable = {self.tools.selection.parameters[name].name for name in waiting if waiting[name].requires_grad}
+        # Until a search has shown otherwise, a parameter's optimizer may be one that has not stepped yet.
+        return bool(trainable - self.clock.unclaimed() if trainable and self.clock.has_searched else trainable)
 
     def finish(self, sample: Sample, step: int, label: str = "", awaits_optimizers: bool = False) -> None:
         """With `awaits_optimizers`, a parameter whose own optimizer has not stepped gets no gradient figures."""
+        selection, log = self.tools.selection, sample.parameters
         try:
-            leftovers: list[str] = []
-            knows_owners = sample.updated and sample.parameters is not None and bool(sample.parameters.settled)
-            if knows_owners and sample.backward_count and self.unowned(sample):
-                self.clock.search()
-            unowned = self.unowned(sample)
-            if sample.parameters is not None:
-                leftovers = unowned if awaits_optimizers else list(sample.parameters.present())
-            snapshot = sample.finish(step, label, leftovers, self.scaler, bool(label) and self.scaler is not None)
+            if selection.scripted and log is not None:
+                self.tools.problems.warn(
+                    "scripted",
+                    f"TorchScript modules take no hooks, so the outputs of {listed(selection.scripted)} are left out.",
+                )
+            knows_owners = log is not None and sample.holds_parameters
+            unclaimed = self._unclaimed(sample, searches=knows_owners and bool(sample.backward_count))
+            leftovers = unclaimed if awaits_optimizers and sample.updated_by else selection.live().keys()
+            snapshot = sample.finish(step, label, leftovers, self.scaler)
             facts = snapshot.facts
+            unowned = {name for name, slot in selection.parameters.items() if slot.name in unclaimed}
             facts.orphans = facts.orphans.intersection(unowned if knows_owners else ())
             facts.unreached = facts.unreached.difference(unowned if knows_owners else ())
-            if sample.parameters is not None:
+            if log is not None:
                 facts.optimizers = self.clock.describe()
             self.tools.transfer.send(snapshot)
         finally:
             sample.close()
+
+    def _unclaimed(self, sample: Sample, searches: bool) -> set[str]:
+        unclaimed = set() if sample.parameters is None else self.clock.unclaimed()
+        waiting = sample.parameters.present(unclaimed) if sample.parameters and unclaimed and searches else {}
+        if any(parameter.requires_grad for parameter in waiting.values()) and not self.clock.has_searched:
+            self.clock.search()
+            return self.clock.unclaimed()
+        return unclaimed

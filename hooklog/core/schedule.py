@@ -21,14 +21,22 @@ class Schedule:
         self._last_sample: float | None = None
         self._began: tuple[float, float] | None = None
         self.requested = False
+        self._extras: set[int] = set()
+        self.took_extra = False
 
     def restart(self) -> None:
         """The next step is the first one watched."""
         self._period = None
+        self._extras.clear()
+
+    def add(self, step: int) -> None:
+        """This step is due as well."""
+        self._extras.add(step)
 
     def may_take(self, step: int) -> bool:
         # Entering a new period, not hitting a multiple: a user's own counter may move in strides.
-        return self.requested or (step + self._shift) // self._every != self._period
+        is_new = (step + self._shift) // self._every != self._period
+        return self.requested or is_new or (bool(self._extras) and min(self._extras) <= step)
 
     def take(self, step: int) -> bool:
         if not self.may_take(step):
@@ -37,6 +45,10 @@ class Schedule:
         first = self._period is None
         due = (first or period > self._period) and step >= self._config.start  # type: ignore[operator]
         self._period = period
+        reached = {extra for extra in self._extras if extra <= step}
+        self._extras -= reached
+        self.took_extra = bool(reached) and not due
+        due = due or self.took_extra
         now = perf_counter()
         if not (self.requested or (due and self._is_rested(now) and self._is_affordable(now))):
             return False

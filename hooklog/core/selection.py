@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hooklog.config import Config
 from hooklog.core import internals, layouts, roles
@@ -57,6 +57,8 @@ class Slot:
     module: "weakref.ref[nn.Module]"
     attribute: str
     layer: str
+    name: str
+    """A tied parameter has one slot, under its first name."""
 
     def get(self) -> nn.Parameter | None:
         module = self.module()
@@ -98,6 +100,10 @@ class Selection:
                 if parameter is not None and layouts.has_values(parameter)
             }
         return self._described
+
+    def live(self) -> dict[str, Tensor]:
+        """All the model's parameters, recorded or not, by their slots' names."""
+        return {slot.name: parameter for slot in self.all_parameters if (parameter := slot.get()) is not None}
 
     def modules(self) -> Iterator[nn.Module]:
         return (module for reference, _ in self._seen if (module := reference()) is not None)
@@ -160,9 +166,9 @@ class Selection:
             for attribute, parameter in internals.parameters_of(module).items():
                 if parameter is None:
                     continue
-                slot = every.setdefault(id(parameter), Slot(reference, attribute, name or ROOT))
+                path = printable(attribute if module is model else f"{name}.{attribute}")
+                slot = every.setdefault(id(parameter), Slot(reference, attribute, name or ROOT, path))
                 if included[name] and not excluded[name]:
-                    path = attribute if module is model else f"{name}.{attribute}"
                     chosen.setdefault(id(parameter), (path, slot))
         count = sum(member.recorded for member in members.values())
         if count > MAX_LAYERS:
@@ -192,7 +198,12 @@ def _walk(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, bool]]:
         for key, child in reversed(list(internals.children_of(module).items())):
             if child is not None:
                 child = unwrap(child)
-                stack.append((stem + key, child, name, is_list and not roles.is_dropout(child)))
+                stack.append((stem + printable(key), child, name, is_list and not roles.is_dropout(child)))
+
+
+def printable(name: str) -> str:
+    """A name taken from a file's can hold a lone surrogate, which no tag can."""
+    return name.encode(errors="backslashreplace").decode()
 
 
 def _outline(module: nn.Module) -> tuple[int, ...]:

@@ -4,11 +4,12 @@ import enum
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from hooklog.core import topology
-from hooklog.core.clock import innermost
+from hooklog.core.clock import Known, Targets
 from hooklog.core.recorder import Outlet, Recorder
-from hooklog.core.sample import Sample
+from hooklog.core.sample import Purpose, Sample
 from hooklog.core.schedule import Schedule
 from hooklog.core.updates import Update
 
@@ -22,8 +23,8 @@ _NO_STEP = (
 )
 _NOTHING_RECORDED = (
     "a sampled step recorded no layer, though the model trained. Likely causes: its layers ran without gradients "
-    "or through .forward(), which skips hooks; a CUDA graph or TorchScript replayed them; or torch.compile reused "
-    "a graph whose modules all have a replaced forward."
+    "or through .forward(), which skips hooks; a CUDA graph or TorchScript replayed them; or a functional "
+    "copy of the model ran in its place."
 )
 
 
@@ -39,6 +40,8 @@ class Ends(enum.Enum):
 class _Ended:
     sample: Sample
     step: int
+    is_extra: bool
+    listens: bool = False
 
 
 class Stepper:
@@ -59,12 +62,16 @@ class Stepper:
         self._captures: list[Sample] = []
         self._ended: _Ended | None = None
         """A step that the clock has ended, and whose other optimizers are yet to update."""
-        self._paused = False
+        self.is_paused = False
         self._requested = False
         self._is_dropping = False
         self._last_written: int | None = None
         self._overflow_known: int | None = None
-        self._trailed = False
+        self._trailed_at: tuple[int, int] | None = None
+        """How far the open sample had come when the latest update went to the step before it."""
+        self._is_extra = False
+        self.has_updated = False
+        """In the step under way."""
 
     @property
     def is_recording(self) -> bool:
@@ -85,13 +92,14 @@ class Stepper:
     # Steps.
 
     def begin(self, step: int) -> None:
-        self._paused = self._requested = False
+        self.is_paused = self._requested = self.has_updated = False
         is_due = self._schedule.take(step)
+        self._is_extra = self._schedule.took_extra
         self._is_dropping = is_due and not self._recorder.has_room(self._outlet)
         if is_due and not self._is_dropping:
             self._open_sample()
         if self._tools.config.flight_recorder and step >= self._tools.config.start:
-            self._flight = self._recorder.open(self._in_training_step, self._check_for_a_clock, is_flight=True)
+            self._flight = self._recorder.open(Purpose.FLIGHT, self._in_training_step, self._check_for_a_clock)
         if not self.is_idle or self._recorder.is_attached:
             self._listen()
 
@@ -101,8 +109,9 @@ class Stepper:
         return is_at_rest and not self._schedule.may_take(step)
 
     def _open_sample(self) -> None:
-        by_hand = self._ends is Ends.USER
-        self._sample = self._recorder.open(self._in_training_step, self._check_for_a_clock, updated_by_hand=by_hand)
+        purpose = Purpose.STEP_BY_HAND if self._ends is Ends.USER else Purpose.STEP
+        self._sample = self._recorder.open(purpose, self._in_training_step, self._check_for_a_clock)
+        self._trailed_at = None
 
     def end(self, step: int) -> None:
         """Hooks stay as they are until the next `begin` or `pause`."""
@@ -116,39 +125,48 @@ class Stepper:
             if self._is_dropping:
                 self._outlet.count_dropped(step)
             return
-        has_layers = bool(sample.layers.kept.outputs)
+        has_layers = sample.has_layers
         if step == self._last_written or (self._requested and not has_layers and self._tools.selection.layers):
             # The user's counter stood still, or the request came after this step's forward.
             self._schedule.requested |= self._requested and not has_layers
             sample.close()
             return
-        if not has_layers and not sample.is_empty and self._tools.selection.layers:
+        if not has_layers and sample.has_gradients and self._tools.selection.layers:
             self._tools.problems.warn("nothing recorded", _NOTHING_RECORDED)
         self._last_written = step
-        self._ended = _Ended(sample, step)
-        if sample.parameters is not None:
-            sample.parameters.clock_ticked()
-        if not self._ends_at_updates or not self._awaits_more(sample):
+        self._ended = _Ended(sample, step, self._is_extra)
+        sample.clock_ticked()
+        if not self._ends_at_updates or not self._awaits_more(self._ended):
             self._finish_ended()
 
-    def _awaits_more(self, sample: Sample) -> bool:
-        if sample.backwards.under_way:
-            return True
-        waiting = [] if sample.parameters is None else sample.parameters.present().values()
-        trainable = sum(parameter.requires_grad for parameter in waiting)
-        # Until a search has shown otherwise, a parameter's optimizer may be one that has not stepped yet.
-        return trainable > (
-            len(self._recorder.unowned(sample)) if trainable and self._recorder.clock.has_searched else 0
-        )
+    def _awaits_more(self, ended: _Ended) -> bool:
+        sample = ended.sample
+        ended.listens = sample.backwards.under_way or self._recorder.awaits_an_optimizer(sample)
+        if not ended.listens:
+            sample.backwards.detach()
+        return ended.listens or (sample.parameters is not None and sample.parameters.awaits_copy_back)
 
     def finish_ended(self) -> None:
         self._finish_ended()
-        self._tools.leaf_hooks.tidy()
+        self._listen()
 
     def _finish_ended(self) -> None:
         ended, self._ended = self._ended, None
         if ended is not None:
             self._finish(ended.sample, ended.step, awaits_optimizers=self._ends is not Ends.USER)
+            for optimizer in () if ended.is_extra else self._recorder.clock.optimizers:
+                if id(optimizer) not in ended.sample.updated_by:
+                    known = self._recorder.clock.look_up(optimizer)
+                    known.was_missed = True
+                    self._make_up_for(known, ended.step + self._ends_at_updates)
+
+    def _make_up_for(self, known: Known, now: int) -> None:
+        """An optimizer that steps now and then, such as a generator's, may never fall on a scheduled sample."""
+        if known.was_missed and known.period > 1 and known.last_step is not None:
+            expected = [step for step in (known.last_step + known.period * n for n in (1, 2)) if step > now]
+            if expected:
+                known.was_missed = False
+                self._schedule.add(expected[0])
 
     def _finish(self, sample: Sample, step: int, awaits_optimizers: bool) -> None:
         if sample.overflowed or topology.is_distributed():
@@ -165,7 +183,9 @@ class Stepper:
     def hand_over(self, wait: bool = False) -> None:
         """Pass on the snapshots whose copies have landed."""
         for snapshot in self._tools.transfer.landed(wait):
-            facts = snapshot.facts
+            facts, complete, snapshot.complete = snapshot.facts, snapshot.complete, None
+            if complete is not None:
+                complete(snapshot)
             # Copies land at different steps on different ranks, and all ranks must sample the same ones.
             if not (
                 snapshot.is_flight or facts.label or facts.step == self._overflow_known or topology.is_distributed()
@@ -175,12 +195,12 @@ class Stepper:
 
     def pause(self) -> None:
         """Between a Trainer's batches."""
-        self._paused = True
+        self.is_paused = True
         if self._recorder.is_attached:
             self._listen()
 
     def resume(self) -> None:
-        self._paused = False
+        self.is_paused = False
         if not self.is_idle:
             self._listen()
 
@@ -202,12 +222,15 @@ class Stepper:
         """Finish a step under way too, if anything of it was recorded."""
         self.finish_ended()
         sample = self._sample
-        if sample is not None and not sample.is_empty and step != self._last_written:
+        # Passes that an optimizer of the last step has used begin no new one.
+        if sample is not None and not sample.is_empty and step != self._last_written and self._has_begun(sample):
             self._sample = None
             if self._lacks_a_clock() and sample.backward_count >= _SUSPICIOUS_BACKWARDS:
                 self._tools.problems.warn("no step", _NO_STEP)
-            # After a trailing update, what `.grad` holds came from that optimizer's pass.
-            self._finish(sample, step, awaits_optimizers=self._trailed)
+            self._finish(sample, step, awaits_optimizers=False)
+
+    def _has_begun(self, sample: Sample) -> bool:
+        return bool(sample.updated_by) or sample.progress != self._trailed_at
 
     def abandon(self) -> None:
         for sample in (*self._captures, self._ended_sample):
@@ -217,7 +240,8 @@ class Stepper:
         self.discard()
 
     def _listen(self) -> None:
-        self._recorder.listen([*(() if self._paused else (self._sample, self._flight)), *self._captures])
+        ended = self._ended.sample if self._ended is not None and self._ended.listens else None
+        self._recorder.listen([*(() if self.is_paused else (self._sample, self._flight)), ended, *self._captures])
 
     def _lacks_a_clock(self) -> bool:
         return self._ends_at_updates and not self._recorder.clock.optimizers
@@ -235,10 +259,22 @@ class Stepper:
 
     # Updates.
 
+    def scaler_unscales(self, scaler: Any) -> None:
+        for sample in self._open_samples():
+            sample.unscales(scaler)
+
+    def _open_samples(self) -> list[Sample]:
+        return [sample for sample in (self._sample, self._flight, self._ended_sample, *self._captures) if sample]
+
     def update_begins(self, update: Update) -> None:
-        if not self.is_idle:
-            for sample in self._updated_by(update):
-                sample.update_begins(update)
+        clock = self._recorder.clock
+        known = clock.note_stepping(update.optimizer)
+        if self._ended is not None and known.trains_model and not self._trails(update, known):
+            self.finish_ended()
+        if samples := self._updated_by(update, known):
+            targets = clock.targets(update.optimizer)
+            for sample in samples:
+                sample.update_begins(targets)
 
     def only_ticks(self, update: Update) -> bool:
         """Most updates end one step, of which nothing was recorded. Any other is left for `update_ended`."""
@@ -247,38 +283,42 @@ class Stepper:
         self._recorder.scaler = update.scaler
         return True
 
-    def update_ended(self, update: Update) -> int:
-        """The number of steps that this update ends."""
+    def update_ended(self, update: Update, step: int) -> int:
+        """The number of steps that this update ends. `step` is the one under way."""
         clock = self._recorder.clock
-        optimizer = innermost(update.optimizer) if update.scaler is not None else update.optimizer
-        known = clock.look_up(optimizer)
+        known = clock.note_stepping(update.optimizer)
         if known.trains_model:
-            self._recorder.scaler = update.scaler
-        if not self.is_idle:
-            settling = self._updated_by(update)
-            if known.trains_model or (update.scaler is not None and update.scaler is self._recorder.scaler):
-                for sample in (
-                    self._sample,
-                    self._flight,
-                    self._ended_sample,
-                    *self._captures,
-                ):
-                    if sample is not None:
-                        sample.update_ended(update, sample in settling)
-            if known.trains_model:
-                self._trailed = self._sample is not None and self._sample not in settling
-            if self._ended is not None and not self._awaits_more(self._ended.sample):
-                self.finish_ended()
-        return clock.count(optimizer, known) if known.trains_model and self._ends_at_updates else 0
+            self._recorder.scaler, self.has_updated = update.scaler, True
+            own_step = step - self._trails(update, known)
+            if known.last_step is not None and own_step != known.last_step:
+                known.period = own_step - known.last_step
+            known.last_step = own_step
+            self._make_up_for(known, step)
+        if not self.is_idle and (known.trains_model or (update.scaler and update.scaler is self._recorder.scaler)):
+            self._pass_on(update, known)
+        return clock.count(update.optimizer, known) if known.trains_model and self._ends_at_updates else 0
 
-    def _updated_by(self, update: Update) -> list[Sample]:
+    def _pass_on(self, update: Update, known: Known) -> None:
+        clock, owners, current = self._recorder.clock, self._updated_by(update, known), self._sample
+        targets = clock.targets(update.optimizer) if known.trains_model else Targets()
+        for sample in self._open_samples():
+            sample.update_ended(update, targets, sample in owners)
+        if current is not None and known.trains_model:
+            self._trailed_at = None if current in owners else current.progress
+            if self._ends is Ends.TRAINER and current.updated_by.issuperset(map(id, clock.optimizers)):
+                # More updates in the same batch, as in truncated backpropagation through time, are not pooled.
+                current.layers.measures_calls = False
+        if self._ended is not None and not self._awaits_more(self._ended):
+            self.finish_ended()
+
+    def _trails(self, update: Update, known: Known) -> bool:
+        return bool(self._ends_at_updates and known.trails and not self._recorder.clock.is_clock(update.optimizer))
+
+    def _updated_by(self, update: Update, known: Known) -> list[Sample]:
         """The samples that take their parameters' figures from this update."""
-        clock, optimizer = self._recorder.clock, innermost(update.optimizer)
-        known = clock.look_up(optimizer)
         if not known.trains_model:
             return []
-        trails = self._ends_at_updates and known.trails and not clock.is_clock(optimizer)
-        samples = [self._ended_sample] if trails else [self._sample, self._flight]
+        samples = [self._ended_sample] if self._trails(update, known) else [self._sample, self._flight]
         return [*(sample for sample in samples if sample is not None), *self._captures]
 
     # Captures.
@@ -286,23 +326,27 @@ class Stepper:
     @contextmanager
     def capture(self, label: str, claim_step: Callable[[], int | None]) -> Iterator[None]:
         """`claim_step` gives the step to write at, or None if this label has been written there."""
-        guard = self._tools.problems.guard
-        sample = None
-        with guard("starting a capture"):
-            sample = self._recorder.open(lambda: True, lambda: None)
-            self._captures.append(sample)
-            self._listen()
+        run = self._tools.shield.run
+        sample = run("starting a capture", self._begin_capture)
         try:
             yield
         finally:
-            if sample is not None and sample in self._captures:
-                with guard("finishing a capture"):
-                    self._captures.remove(sample)
-                    self._listen()
-                    step = None if sample.is_empty else claim_step()
-                    if step is not None and self._recorder.has_room(self._outlet):
-                        self._recorder.finish(sample, step, label)
-                    elif step is not None:
-                        self._outlet.count_dropped(step)
-                    sample.close()
-                    self._tools.leaf_hooks.tidy()
+            if sample in self._captures:
+                run("finishing a capture", self._end_capture, sample, label, claim_step)
+
+    def _begin_capture(self) -> Sample:
+        self._captures.append(self._recorder.open(Purpose.CAPTURE, lambda: True, lambda: None))
+        self._listen()
+        return self._captures[-1]
+
+    def _end_capture(self, sample: Sample, label: str, claim_step: Callable[[], int | None]) -> None:
+        self._captures.remove(sample)
+        self._listen()
+        try:
+            step = None if sample.is_empty else claim_step()
+            if step is not None and self._recorder.has_room(self._outlet):
+                self._recorder.finish(sample, step, label)
+            elif step is not None:
+                self._outlet.count_dropped(step)
+        finally:
+            sample.close()

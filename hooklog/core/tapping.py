@@ -5,38 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hooklog import taps
-from hooklog.core import compiled, internals
+from hooklog.core import compiled, internals, module_calls
 from hooklog.core.calls import Call, Event, Kind
-from hooklog.core.hooks import Hooks
+from hooklog.core.hooks import TAP, Hooks
 from hooklog.core.outputs import named_tensors
 from hooklog.core.passes import Verdict
+from hooklog.core.selection import printable
 from hooklog.figures.readings import Placement
 from hooklog.figures.records import Layer
 
-_live: list[Hooks] = []
-
-
-def join(hooks: Hooks) -> None:
-    _live.append(hooks)
-
-
-def leave(hooks: Hooks) -> None:
-    if hooks in _live:
-        _live.remove(hooks)
-    update_route()
-
-
-def update_route() -> None:
-    taps.route = _route if any(hooks.attached for hooks in _live) else None
-
 
 @internals.never_compiled
-def _route(name: str, value: Any) -> None:
+def route(name: str, value: Any) -> None:
     if not torch.compiler.is_dynamo_compiling():
-        for hooks in _owners(str(name)):
+        name = printable(str(name))
+        for hooks in _owners(name):
             training = getattr(hooks.tools.selection.model(), "training", True)
-            call = Call(None, Layer(str(name), "tap"), True, training, (), {}, value)
+            call = Call(Layer(name, TAP), True, training, (), {}, value)
             hooks.tools.shield.run("recording a tap", hooks.leave, call)
     elif compiled.is_wanted():
         compiled.enter(torch.is_grad_enabled(), True)
@@ -46,7 +31,7 @@ def _route(name: str, value: Any) -> None:
 
 
 def _owners(name: str) -> list[Hooks]:
-    live = list(_live)
+    live: list[Hooks] = list(module_calls.open_watchers)
     if len(live) > 1:
         # No model is running during a backward. There a tap goes to whoever saw its forward.
         backward = internals.backward_id() != -1
@@ -68,7 +53,8 @@ class _GraphTaps:
         verdict: Verdict,
         begins: bool,
     ) -> None:
-        event = Event(kind, Layer(name, "tap"), "", tensor, place, verdict, begins)
+        name = printable(name)
+        event = Event(kind, Layer(name, TAP), "", tensor, place, verdict, begins)
         for hooks in _owners(name):
             hooks.tools.shield.run("recording a tap", hooks.compiled, event)
 

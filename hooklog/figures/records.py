@@ -1,6 +1,7 @@
 """One step's numbers: a `Snapshot` as the training thread hands it over, a `Report` once it is pooled."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -86,6 +87,8 @@ class Snapshot:
     spoiled: set[tuple[Channel, str]]
     """Entries that lack a part, and must not be written."""
     is_flight: bool = False
+    complete: Callable[["Snapshot"], None] | None = None
+    """Adds what can be decided only once the readings are on the host."""
 
     @property
     def overflowed(self) -> bool:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Container, Iterable, Iterator
 
 from hooklog.config import Thresholds
+from hooklog.figures.readings import Channel
 from hooklog.findings.origins import origin_of_change
 from hooklog.findings.trace import Symptom, Trace
 from hooklog.problems import listed
@@ -12,6 +13,8 @@ from hooklog.problems import listed
 _LONGER = 5
 # One of many experts or branches, or what stands in for masked inputs in pre-training alone.
 _MAY_REST = re.compile(r"expert|mask|(^|\.)\d+(\.|$)", re.IGNORECASE)
+# BERT and its kin compute it for whoever wants it, and most heads do not.
+_OPTIONAL_OUTPUT = re.compile(r"(^|\.)pooler\.")
 # Zero-initialised layers wake one after the other, a step each, and the first step of a warm-up moves nothing.
 _STEPS_TO_WAKE = 10
 
@@ -24,6 +27,23 @@ _ORPHANED = (
     "Gradients reach {names}, which no optimizer holds. Build the optimizer after adding or replacing layers, or "
     "freeze it if that is intended."
 )
+
+
+class _Weights:
+    """A parameter that moves between samples is being trained, on other steps or through a copy."""
+
+    def __init__(self) -> None:
+        self._norms: dict[str, float] = {}
+        self.have_moved: set[str] = set()
+
+    def follow(self, trace: Trace, names: Iterable[str]) -> None:
+        norms, before = trace.report.norms[Channel.WEIGHT_NORM], self._norms
+        self._norms = {name: norms[name] for name in names if name in norms}
+        self.have_moved = {
+            name
+            for name, norm in self._norms.items()
+            if name in self.have_moved or abs(norm - before.get(name, norm)) > 0
+        }
 
 
 class _Streaks:
@@ -80,6 +100,7 @@ class NoGradient:
         self._cut_off = _Streaks("no_gradient", _CUT_OFF, limits.patience)
         self._unused = _Streaks("no_gradient", _UNUSED, limits.patience * _LONGER)
         self._ever_reached: set[str] = set()
+        self._weights = _Weights()
 
     def __call__(self, trace: Trace) -> Iterator[Symptom]:
         facts = trace.report.facts
@@ -88,6 +109,7 @@ class NoGradient:
         norms = trace.parameter_gradients
         reached = norms.keys() - facts.unreached if facts.unreached else norms.keys()
         self._ever_reached.update(reached)
+        self._weights.follow(trace, facts.unreached)
         cut_off, unused = [], []
         if facts.unreached:
             # A seldom-used expert does not run, or runs on no tokens. A layer behind a detach runs.
@@ -96,6 +118,10 @@ class NoGradient:
             training = {facts.parameters[name].layer for name in reached}
             for name in (name for name in facts.parameters if name in facts.unreached):
                 layer, is_spare = facts.parameters[name].layer, name not in self._ever_reached
+                # Momentum and decay also move a parameter whose last gradient was zeroed in place.
+                trains_between = name in self._weights.have_moved and (is_spare or name not in norms)
+                if trains_between or (is_spare and _OPTIONAL_OUTPUT.search(name)):
+                    continue
                 if _caller(layer, ran) in ran and not (is_spare and layer in training):
                     cut_off.append(name)
                 elif is_spare and not _MAY_REST.search(name):
@@ -129,9 +155,12 @@ class ZeroGradient:
 class NotUpdated:
     def __init__(self, limits: Thresholds) -> None:
         self._orphans = _Streaks("not_updated", _ORPHANED, limits.patience)
+        self._weights = _Weights()
 
     def __call__(self, trace: Trace) -> Iterator[Symptom]:
         facts = trace.report.facts
         if trace.parameter_gradients or facts.orphans:
-            names = [name for name in facts.parameters if name in facts.orphans] if facts.orphans else []
+            self._weights.follow(trace, facts.orphans)
+            idle = facts.orphans - self._weights.have_moved
+            names = [name for name in facts.parameters if name in idle] if idle else []
             yield from self._orphans.advance(trace, names)

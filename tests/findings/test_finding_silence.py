@@ -3,6 +3,7 @@
 import pytest
 import torch
 from planting import Training, network
+from support import Logged
 from torch import nn
 from torch.nn import functional
 
@@ -144,3 +145,46 @@ def test_a_regression_that_grows_into_large_targets(folder):
     found = training.until(151).found()
     assert hooklog.read(folder).scalars("activation_max/head")[50] > 500
     assert found == []
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("both_run", [False, True])
+def test_a_head_that_trains_only_on_unsampled_steps(folder, set_to_none, both_run):
+    model = nn.ModuleDict({name: nn.Linear(4, 4) for name in ("trunk", "digit", "parity")})
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with hooklog.watch(model, folder, every=2) as watcher:
+        for step in range(60):
+            optimizer.zero_grad(set_to_none)
+            hidden, task = model.trunk(torch.randn(8, 4)), ("digit", "parity")[step % 2]
+            outputs = {name: model[name](hidden) for name in (("digit", "parity") if both_run else (task,))}
+            (outputs[task] - 1).square().mean().backward()
+            optimizer.step()
+    assert not any(Logged(folder)["grad_norm/parity.weight"].values()) and watcher.findings == []
+
+
+def test_berts_unused_pooler(folder):
+    from transformers import BertConfig, BertModel
+
+    model = BertModel(BertConfig(vocab_size=50, hidden_size=16, num_hidden_layers=1, num_attention_heads=2))
+    optimizer, target = torch.optim.SGD(model.parameters(), 0.01), torch.randn(16)
+    with hooklog.watch(model, folder, every=1) as watcher:
+        for _ in range(20):
+            optimizer.zero_grad()
+            (model(torch.randint(50, (8, 6))).last_hidden_state - target).square().mean().backward()
+            optimizer.step()
+    assert model.pooler.dense.weight.grad is None and watcher.findings == []
+
+
+def test_an_optimizer_for_each_parameter_that_steps_inside_the_backward(folder):
+    def step(parameter):
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad()
+
+    model = network()
+    optimizers = {parameter: torch.optim.SGD([parameter], 0.01) for parameter in model.parameters()}
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(step)
+    with hooklog.watch(model, folder, every=2) as watcher:
+        for _ in range(40):
+            functional.cross_entropy(model(torch.randn(64, 64)), torch.randint(10, (64,))).backward()
+    assert len(hooklog.read(folder).steps) == 20 and watcher.findings == []
