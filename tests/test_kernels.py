@@ -74,6 +74,29 @@ def test_a_spread_of_one_bit_behind_an_outlier(folder):
     assert std == pytest.approx(values.double().std(correction=0).item(), rel=1e-6)
 
 
+def test_float_sums_give_way_before_they_lose_digits(folder):
+    """Each block's sums start from its first value, which here lies ever further from the rest, at every magnitude."""
+    tensors = []
+    for exponent in range(-24, 24, 3):
+        for distance in (0, 3.5, 4.5, 30, 1000):
+            blocks = torch.randn(2, BLOCK).relu() * 0.1 + 0.3
+            blocks[:, 0] += distance * blocks.std()
+            tensors.append(blocks * 10.0**exponent)
+    logged = through(folder, *tensors)
+    for step, tensor in enumerate(tensors):
+        check_statistics(logged, "model", tensor, step, rel=1e-6)
+
+
+def test_more_scalars_than_one_event_holds(folder):
+    values = [1e-50 if index == 2500 else index for index in range(4100)]  # float32 cannot hold one of them
+    model = nn.Sequential(*(nn.Identity() for _ in values))
+    with hooklog.watch(model, folder, manual_step=True, strict=True, diagnose=False):
+        for layer, value in zip(model, values):
+            layer(torch.tensor(value, dtype=torch.float64))
+    logged = Logged(folder)
+    assert [logged[f"activation_max/{index}"][0] for index in range(4100)] == values
+
+
 def test_no_figure_depends_on_the_number_of_threads(tmp_path):
     tensor, runs = torch.randn(50 * BLOCK + 3).relu(), []
     for threads in (1, 2, 7):

@@ -1,6 +1,7 @@
 /* The arithmetic of _kernels.c, which knows neither Python nor PyTorch.
  *
- * Sums are in double, where squares of floats neither overflow nor vanish.
+ * Sums are in double, where squares of floats neither overflow nor vanish. `describe_quickly` takes short ones in
+ * float, and says when they cannot be trusted.
  */
 
 #include <math.h>
@@ -18,7 +19,7 @@
 
 #if defined(__x86_64__) && defined(__GLIBC__) && defined(__has_attribute)
 #if __has_attribute(target_clones)
-#define VECTORISED __attribute__((target_clones("avx2", "default")))
+#define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
 #endif
 #endif
 #ifndef VECTORISED
@@ -72,6 +73,20 @@ static Figures from_sums(double low, double high, double origin, double sum, dou
     return (Figures){low, high, origin + sum / count, squares - sum * sum / count, count, 0};
 }
 
+static Figures joined(Figures a, Figures b) {
+    Figures both = a.finite ? a : b;
+    both.poisoned = a.poisoned | b.poisoned;
+    if (a.finite && b.finite) {
+        both.finite = a.finite + b.finite;
+        double apart = b.mean - a.mean, share = (double)b.finite / both.finite;
+        both.low = fmin(a.low, b.low);
+        both.high = fmax(a.high, b.high);
+        both.mean = a.mean + apart * share;
+        both.spread = a.spread + b.spread + apart * apart * share * a.finite;
+    }
+    return both;
+}
+
 static Figures describe_finite(const float *values, int64_t size) {
     double low = INFINITY, high = -INFINITY, origin = 0, sum = 0, squares = 0;
     int64_t count = 0;
@@ -93,7 +108,7 @@ static Figures describe_finite(const float *values, int64_t size) {
     return figures;
 }
 
-VECTORISED static Figures describe_block(const float *values, int64_t size) {
+VECTORISED static Figures describe_in_double(const float *values, int64_t size) {
     float lows[LANES], highs[LANES];
     double sums[LANES] = {0}, squares[LANES] = {0}, origin = values[0];
     for (int lane = 0; lane < LANES; lane++) lows[lane] = highs[lane] = values[0];
@@ -120,6 +135,49 @@ VECTORISED static Figures describe_block(const float *values, int64_t size) {
     return from_sums(lows[0], highs[0], origin, sums[0], squares[0], size);
 }
 
+/* A float sum of this many values for each lane is good to 7 digits. */
+#define STRIP (32 * LANES)
+
+/* Half the work, since nothing is widened but each strip's sums. `size` is whole strips. False where floats overflow,
+ * vanish or lose the spread. */
+VECTORISED static int describe_quickly(const float *values, int64_t size, Figures *figures) {
+    float lows[LANES], highs[LANES], origin = values[0];
+    double sums[LANES] = {0}, squares[LANES] = {0};
+    for (int lane = 0; lane < LANES; lane++) lows[lane] = highs[lane] = origin;
+    for (const float *strip = values; strip < values + size; strip += STRIP) {
+        float own_sums[LANES] = {0}, own_squares[LANES] = {0};
+#pragma GCC unroll 1
+        for (const float *row = strip; row < strip + STRIP; row += 2 * LANES)
+#pragma GCC unroll 1
+            for (int lane = 0; lane < LANES; lane++) {
+                /* Two at a time, which halves each chain of additions. */
+                float a = row[lane], b = row[LANES + lane], low = a < b ? a : b, high = a > b ? a : b;
+                lows[lane] = lows[lane] < low ? lows[lane] : low;
+                highs[lane] = highs[lane] > high ? highs[lane] : high;
+                a -= origin, b -= origin;
+                own_sums[lane] += a + b;
+                own_squares[lane] += a * a + b * b;
+            }
+#pragma GCC unroll 1
+        for (int lane = 0; lane < LANES; lane++) sums[lane] += own_sums[lane], squares[lane] += own_squares[lane];
+    }
+    for (int lane = 1; lane < LANES; lane++) {
+        lows[0] = lows[0] < lows[lane] ? lows[0] : lows[lane];
+        highs[0] = highs[0] > highs[lane] ? highs[0] : highs[lane];
+        sums[0] += sums[lane];
+        squares[0] += squares[lane];
+    }
+    *figures = from_sums(lows[0], highs[0], origin, sums[0], squares[0], size);
+    return isfinite(squares[0]) && squares[0] > 1e-25 && figures->spread > squares[0] / 16;
+}
+
+static Figures describe_block(const float *values, int64_t size) {
+    Figures figures;
+    int64_t most = size - size % STRIP;
+    if (!most || !describe_quickly(values, most, &figures)) return describe_in_double(values, size);
+    return most == size ? figures : joined(figures, describe_in_double(values + most, size - most));
+}
+
 /* The number of places before `start`. */
 static int64_t count_places(const Job *job, int64_t start) {
     int64_t low = 0, high = job->drawn;
@@ -143,20 +201,6 @@ static void describe_blocks(int64_t first, int64_t end, void *given) {
             for (; next < job->drawn && job->places[next] < start + size; next++)
                 job->draw[next] = job->values[job->places[next]];
     }
-}
-
-static Figures joined(Figures a, Figures b) {
-    Figures both = a.finite ? a : b;
-    both.poisoned = a.poisoned | b.poisoned;
-    if (a.finite && b.finite) {
-        both.finite = a.finite + b.finite;
-        double apart = b.mean - a.mean, share = (double)b.finite / both.finite;
-        both.low = fmin(a.low, b.low);
-        both.high = fmax(a.high, b.high);
-        both.mean = a.mean + apart * share;
-        both.spread = a.spread + b.spread + apart * apart * share * a.finite;
-    }
-    return both;
 }
 
 VECTORISED static double share_of_zeros(const float *values, int64_t size) {

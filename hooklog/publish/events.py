@@ -1,6 +1,7 @@
 """Turn a report into TensorBoard events, under the tags that `hooklog.tags` spells."""
 
 from collections.abc import Iterable, Mapping
+from itertools import islice
 
 from hooklog import tags
 from hooklog.config import Config
@@ -32,11 +33,24 @@ class Events:
 
     def __init__(self, step: int, wall_time: float, prefix: str = "", label: str = "") -> None:
         self._step, self._wall_time, self._prefix, self._label = step, wall_time, prefix, label
-        self._entries: list[bytes] = []
+        self._events: list[list[bytes]] = []
+        self._room = 0
+
+    def _add(self, entries: bytes, count: int = 1) -> None:
+        if count > self._room:
+            self._events.append([])
+            self._room = _VALUES_PER_EVENT
+        self._events[-1].append(entries)
+        self._room -= count
 
     def scalars(self, metric: str, values: Mapping[str, float]) -> None:
         stem = tags.tag(metric, "", self._prefix, self._label)
-        self._entries += wire.scalars(stem, values)
+        if len(values) > _VALUES_PER_EVENT:
+            items = iter(values.items())
+            while some := dict(islice(items, _VALUES_PER_EVENT)):
+                self.scalars(metric, some)
+        elif values:
+            self._add(wire.scalars(stem, values), len(values))
 
     def histograms(self, metric: str, fitted: Iterable[tuple[str, Summary, Histogram | None]]) -> None:
         stem = tags.tag(metric, "", self._prefix, self._label)
@@ -44,16 +58,13 @@ class Events:
             if histogram is not None:
                 count, rms = summary.size - summary.nonfinite, summary.rms
                 sums = summary.mean * count, rms * rms * count
-                self._entries.append(wire.histogram(stem + name, histogram, count, *sums))
+                self._add(wire.histogram(stem + name, histogram, count, *sums))
 
     def text(self, tag: str, text: str) -> None:
-        self._entries.append(wire.text(tag, text))
+        self._add(wire.text(tag, text))
 
     def messages(self) -> list[bytes]:
-        return [
-            wire.event(self._step, self._wall_time, self._entries[start : start + _VALUES_PER_EVENT])
-            for start in range(0, len(self._entries), _VALUES_PER_EVENT)
-        ]
+        return [wire.event(self._step, self._wall_time, entries) for entries in self._events]
 
 
 def add_report(events: Events, report: Report, dead_units: Mapping[str, float], config: Config) -> None:

@@ -5,9 +5,8 @@ A sample has thousands of entries, and joining their bytes takes a fraction of t
 
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from itertools import repeat
 
 import numpy as np
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
@@ -28,15 +27,32 @@ def event(step: int, wall_time: float, entries: Sequence[bytes]) -> bytes:
     return head + _field(_SUMMARY, b"".join(entries))
 
 
-def scalars(stem: str, values: Mapping[str, float]) -> list[bytes]:
-    """Each is tagged with `stem` and its name."""
-    return [
-        head + _float(value)
-        if _LEAST <= abs(value) <= _MOST or not value or not math.isfinite(value)
-        # An ordinary scalar is float32, which would turn this into 0 or inf.
-        else _tensor(stem + name, "scalars", dtype=types_pb2.DT_DOUBLE, double_val=[value])
-        for head, (name, value) in zip(map(_scalar_head, repeat(stem), values), values.items())
-    ]
+def scalars(stem: str, values: Mapping[str, float]) -> bytes:
+    """Their entries, joined. Each is tagged with `stem` and its name."""
+    sizes = [*map(abs, filter(None, values.values()))]
+    if sizes and not _LEAST <= min(sizes) <= max(sizes) <= _MOST:
+        return b"".join(_scalar(stem, name, value) for name, value in values.items())
+    blank, pack = _layout(stem, tuple(values))
+    fields = [*blank]
+    fields[1::2] = values.values()
+    return pack(*fields)
+
+
+def _scalar(stem: str, name: str, value: float) -> bytes:
+    if _LEAST <= abs(value) <= _MOST or not value or not math.isfinite(value):
+        return _scalar_head(stem, name) + _float(value)
+    # An ordinary scalar is float32, which would turn this into 0 or inf.
+    return _tensor(stem + name, "scalars", dtype=types_pb2.DT_DOUBLE, double_val=[value])
+
+
+@lru_cache(maxsize=128)
+def _layout(stem: str, names: tuple[str, ...]) -> tuple[list[bytes | float], Callable[..., bytes]]:
+    """Each step has much the same names, so all but the values is worked out once."""
+    heads = [_scalar_head(stem, name) for name in names]
+    pack = struct.Struct("<" + "".join(f"{len(head)}sf" for head in heads)).pack
+    fields: list[bytes | float] = [0.0] * (2 * len(heads))
+    fields[::2] = heads
+    return fields, pack
 
 
 def histogram(tag: str, fitted: Histogram, count: int, total: float, squares: float) -> bytes:
