@@ -14,12 +14,14 @@ from hooklog.version import VERSION as __version__
 if TYPE_CHECKING:
     from hooklog.config import Config
     from hooklog.plain import watch
+    from hooklog.view.compare import Diff, diff
     from hooklog.view.run import Run, read
     from hooklog.watcher import Watcher
 
 __all__ = [
     "Config",
     "ConfigError",
+    "Diff",
     "Finding",
     "HookLogError",
     "HookLogWarning",
@@ -27,6 +29,7 @@ __all__ = [
     "RunError",
     "Watcher",
     "__version__",
+    "diff",
     "read",
     "tap",
     "watch",
@@ -34,8 +37,10 @@ __all__ = [
 
 _HOMES = {
     "Config": "hooklog.config",
+    "Diff": "hooklog.view.compare",
     "Run": "hooklog.view.run",
     "Watcher": "hooklog.watcher",
+    "diff": "hooklog.view.compare",
     "read": "hooklog.view.run",
     "watch": "hooklog.plain",
 }

@@ -1,14 +1,20 @@
-"""The `hooklog` command. Each subcommand imports what it needs, so that `report` never loads torch."""
+"""The `hooklog` command. Each subcommand imports what it needs, so that `report` and `diff` never load torch."""
 
 import argparse
+import contextlib
+import math
 import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from hooklog.documents import KINDS
 from hooklog.errors import ConfigError, HookLogWarning, RunError
 from hooklog.version import VERSION
+
+if TYPE_CHECKING:
+    from hooklog.view.run import Run
 
 _FOUND, _FAILED, _INTERRUPTED = 1, 2, 130
 
@@ -36,11 +42,22 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"hooklog {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    report = commands.add_parser("report", help="print a run's findings and a table of its layers")
+    report = commands.add_parser("report", help="print a run's findings, curves and layers on one screen")
     report.add_argument("run", metavar="RUN", help="the run's folder or URL, or a folder with one run below it")
     report.add_argument("--json", action="store_true", help="print JSON")
     report.add_argument("--check", action="store_true", help="exit with 1 if the run has a finding")
+    report.add_argument("--all", action="store_true", help="give every layer and finding, however many lines it takes")
+    report.add_argument("--step", type=_whole_number(0), metavar="N", help="look at this step, and rank what changed")
     report.set_defaults(command=_report)
+
+    diff = commands.add_parser("diff", help="find the step and layer at which two runs part; exit with 1 if they do")
+    diff.add_argument("a", metavar="A", help="a run's folder or URL")
+    diff.add_argument("b", metavar="B", help="the run to compare it with")
+    diff.add_argument("--json", action="store_true", help="print JSON")
+    diff.add_argument(
+        "--tolerance", type=_tolerance, metavar="T", help="the relative difference up to which figures agree (0.001)"
+    )
+    diff.set_defaults(command=_diff)
 
     demo = commands.add_parser("demo", help="train a small network and record it")
     demo.add_argument("--lightning", action="store_true", help="train with Lightning")
@@ -63,21 +80,47 @@ def _whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
     return parse
 
 
-def _report(arguments: argparse.Namespace) -> int:
-    from hooklog.view import report
+def _tolerance(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number from 0 up, such as 0.01 for 1 in 100, not {text!r}")
+
+
+def _read(location: str) -> "Run":
     from hooklog.view.run import read
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", HookLogWarning)
-        run = read(arguments.run)
+        run = read(location)
     for warning in caught:
         print(f"hooklog: warning: {warning.message}", file=sys.stderr)
-    _print(report.as_json(run) if arguments.json else report.as_text(run))
+    return run
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    from hooklog.view import report
+
+    run, step = _read(arguments.run), arguments.step
+    _print(report.as_json(run, step) if arguments.json else report.as_text(run, step, whole=arguments.all))
     return _FOUND if arguments.check and run.findings else 0
 
 
+def _diff(arguments: argparse.Namespace) -> int:
+    from hooklog.view import compare, diff_report
+
+    tolerance = compare.TOLERANCE if arguments.tolerance is None else arguments.tolerance
+    found = compare.diff(_read(arguments.a), _read(arguments.b), tolerance=tolerance)
+    _print(diff_report.as_json(found) if arguments.json else diff_report.as_text(found))
+    return 0 if found.agree else _FOUND
+
+
 def _print(text: str) -> None:
+    from hooklog.view.text import TO_ASCII
+
     encoding = sys.stdout.encoding or "utf-8"
+    if not encoding.lower().startswith("utf"):
+        text = text.translate(TO_ASCII)
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except BrokenPipeError:

@@ -17,22 +17,38 @@ the ranks behind a layer's figures where those are not all of them.
 import json
 import re
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from hooklog import tags
 
 FORMAT_VERSION = 1
 
-KINDS = (
-    "nonfinite",
-    "dead_units",
-    "saturation",
-    "vanishing_gradient",
-    "exploding_gradient",
-    "exploding_activation",
-    "no_gradient",
-    "not_updated",
-)
+
+class Kind(NamedTuple):
+    meaning: str
+    shown_by: tuple[str, ...]
+    """The metrics in which it can be seen, the best first."""
+
+
+_OUTPUTS = (tags.ACTIVATION_STD, tags.FLIGHT_ACTIVATION_NORM)
+_GRADIENTS = (tags.GRAD_OUTPUT_NORM, tags.GRAD_NORM, tags.FLIGHT_GRAD_OUTPUT_NORM)
+
+KIND_TABLE = {
+    "nonfinite": Kind(
+        "NaN or inf was born in the input, a parameter, a forward or a backward.",
+        (*_OUTPUTS, *_GRADIENTS, tags.WEIGHT_NORM),
+    ),
+    "dead_units": Kind("Most features or channels are off for a whole step.", (tags.DEAD_UNITS, tags.ACTIVATION_ZEROS)),
+    "saturation": Kind("A tanh, a sigmoid or a recurrent layer is stuck at its ends.", _OUTPUTS),
+    "vanishing_gradient": Kind("The gradient fades with depth, or falls far below its own history.", _GRADIENTS),
+    "exploding_gradient": Kind("The gradient grows with depth, or leaps above its own history.", _GRADIENTS),
+    "exploding_activation": Kind(
+        "An output grows with depth, leaps above its own history, or nears the float16 limit.", _OUTPUTS
+    ),
+    "no_gradient": Kind("A trainable parameter gets no gradient, or only zeros.", (tags.GRAD_NORM,)),
+    "not_updated": Kind("A parameter has a gradient and belongs to no optimizer.", (tags.UPDATE_RATIO, tags.GRAD_NORM)),
+}
+KINDS = tuple(KIND_TABLE)
 
 _OPEN, _CLOSE = "```json\n", "\n```"
 
@@ -61,7 +77,8 @@ def encode(document: str, fields: dict[str, Any], prose: str = "") -> str:
             lines.append(f'  "{key}": {json.dumps(value)}')
     # A backtick in a name could close the fence.
     body = "{\n" + ",\n".join(lines).replace("`", "\\u0060") + "\n}"
-    return (f"{prose}\n\n" if prose else "") + _OPEN + body + _CLOSE
+    # A fence that starts mid-line is inline code, which wraps. A block's long line would widen the prose too.
+    return (f"{prose}\n\nAs " if prose else "") + _OPEN + body + _CLOSE
 
 
 def decode(text: str) -> dict[str, Any] | None:

@@ -23,6 +23,7 @@ SIGNATURES = {
     "**options)",
     "hooklog:tap": "(name, tensor)",
     "hooklog:read": "(directory)",
+    "hooklog:diff": "(a, b, *, tolerance=0.001)",
     "hooklog:Finding": "(kind, layer, step, message)",
     "hooklog:Watcher.step": "(self)",
     "hooklog:Watcher.sample_next": "(self)",
@@ -53,7 +54,7 @@ def methods_of(kind):
 
 def test_names():
     errors = {"ConfigError", "HookLogError", "HookLogWarning", "RunError"}
-    assert public(hooklog) == {"watch", "tap", "read", "Config", "Finding", "Run", "Watcher", *errors}
+    assert public(hooklog) == {"watch", "tap", "read", "diff", "Config", "Diff", "Finding", "Run", "Watcher", *errors}
     assert all(getattr(hooklog, name) for name in (*public(hooklog), "__version__"))
     assert public(hooklog.Watcher) == {"layers", "findings", "log_dir", *methods_of("Watcher")}
     attributes = {"path", "layers", "parameters", "steps", "findings", "tags", "catalog"}
@@ -124,7 +125,8 @@ def test_commands_and_flags():
     (commands,) = (action.choices for action in parser._actions if isinstance(action, argparse._SubParsersAction))
     assert flags(parser) == {"--version"}
     assert {name: flags(command) for name, command in commands.items()} == {
-        "report": {"--json", "--check"},
+        "report": {"--json", "--check", "--all", "--step"},
+        "diff": {"--json", "--tolerance"},
         "demo": {"--lightning", "--fault", "--serve", "--port", "--steps", "--log-dir"},
     }
 

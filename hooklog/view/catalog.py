@@ -1,16 +1,17 @@
 """What a run holds and in which order, from its documents and tag names. Both readers share it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import Any
 
 from hooklog import documents, tags
 from hooklog.documents import Finding
 from hooklog.errors import RunError
 from hooklog.metrics import Metric, menu_order
 from hooklog.version import VERSION
-from hooklog.view.owners import Fields, Owner, entries
+from hooklog.view.owners import Fields, Owner, entries, prefix_of_document
 
 _GRADIENT_NORMS = (tags.GRAD_NORM, tags.GRAD_OUTPUT_NORM)
 
@@ -33,7 +34,7 @@ class Parameter:
 
 
 class Catalog:
-    def __init__(self, run: str, texts: Iterable[tuple[str, Fields]], owned: Mapping[str, Owner]) -> None:
+    def __init__(self, run: str, texts: Sequence[tuple[str, Fields]], owned: Mapping[str, Owner]) -> None:
         """`texts` are the documents with their tags, each tag's from oldest to latest. `owned` are hooklog's tags."""
         found: dict[str, list[Fields]] = defaultdict(list)
         for _, fields in texts:
@@ -67,6 +68,16 @@ class Catalog:
             else:
                 parameters.setdefault(name, Parameter(name, name.rpartition(".")[0] or name, prefix=prefix))
         self.parameters = _in_execution_order(parameters.values(), self.layers)
+        self.settings = _settings(texts)
+        """The latest options and optimizer settings, under names such as `every` and `optimizer.lr`."""
+        self._depths = {name: depth for depth, name in enumerate(self.layers)}
+        self._parameter_depths, depth = {}, -1
+        for name, parameter in self.parameters.items():
+            self._parameter_depths[name] = depth = self._depths.get(parameter.layer, depth)
+
+    def depth_of(self, name: str, is_parameter: bool) -> int:
+        """The place in execution order of a layer, or of a parameter's layer."""
+        return (self._parameter_depths if is_parameter else self._depths)[name]
 
     def scalar_metric(self, name: str) -> Metric:
         """The metric that a heatmap was asked for."""
@@ -117,6 +128,22 @@ def _findings(found: list[Fields]) -> list[Finding]:
     for finding in sorted(complete, key=lambda finding: (finding.step, finding.kind, finding.layer)):
         earliest.setdefault((finding.kind, finding.layer), finding)
     return list(earliest.values())
+
+
+def _settings(texts: Iterable[tuple[str, Fields]]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for tag, fields in dict(texts).items():
+        prefix = prefix_of_document(tag, str(fields["document"]))
+        if fields["document"] == tags.SETTINGS and isinstance(fields.get("options"), dict):
+            settings |= {prefix + name: value for name, value in fields["options"].items()}
+        elif fields["document"] == tags.OPTIMIZERS:
+            for index, optimizer in enumerate(fields.get("optimizers", ())):
+                stem = f"{prefix}optimizer{index + 1 if index else ''}"
+                settings[stem] = optimizer.get("class")
+                for number, group in enumerate(optimizer.get("groups", ())):
+                    place = f"{stem}.group{number + 1}" if number else stem
+                    settings |= {f"{place}.{name}": value for name, value in group.items()}
+    return settings
 
 
 def _entries(found: list[Fields], key: str) -> Iterator[tuple[str, Fields]]:

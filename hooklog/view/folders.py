@@ -85,10 +85,19 @@ def _files_on_disk(root: str) -> Iterator[EventFile]:
             if target in seen:
                 children.remove(child)
             seen.add(target)
-        for name in names:
-            path = os.path.join(folder, name)
-            if _is_event_file(name) and os.path.isfile(path):
-                yield EventFile(folder, name, os.path.getsize(path), partial(_open_on_disk, path))
+        yield from _among(folder, names)
+
+
+def files_in(folder: str) -> list[EventFile]:
+    """The event files in one folder on disk, oldest first."""
+    return sorted(_among(folder, os.listdir(folder)), key=_age)
+
+
+def _among(folder: str, names: list[str]) -> Iterator[EventFile]:
+    for name in names:
+        path = os.path.join(folder, name)
+        if _is_event_file(name) and os.path.isfile(path):
+            yield EventFile(folder, name, os.path.getsize(path), partial(_open_on_disk, path))
 
 
 def _open_on_disk(path: str) -> IO[bytes]:

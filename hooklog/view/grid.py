@@ -19,7 +19,7 @@ PRESENT = 1
 NONFINITE = 2
 BORROWED = 4  # TensorBoard dropped this point, and the cell shows a neighbour's
 
-_NO_POINTS: Points = (np.empty(0, np.int64), np.empty(0))
+NO_POINTS: Points = (np.empty(0, np.int64), np.empty(0))
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,10 @@ def build_grid(catalog: Catalog, metric: Metric, read: ReadPoints, thinned_at: i
 
     def series(group: str | None) -> list[Points]:
         if group is None or group not in catalog.recorded:
-            return [_NO_POINTS] * len(names)
+            return [NO_POINTS] * len(names)
         wanted = [tags.tag(group, name) for name in names]
         found = read(wanted)
-        return [found.get(tag, _NO_POINTS) for tag in wanted]
+        return [found.get(tag, NO_POINTS) for tag in wanted]
 
     own = series(metric.name)
     is_count = metric.base == tags.ACTIVATION_NONFINITE
@@ -72,7 +72,7 @@ def build_grid(catalog: Catalog, metric: Metric, read: ReadPoints, thinned_at: i
 
 def _columns(series: list[Points], counts: list[Points], catalog: Catalog, most: int | None) -> Steps:
     """Every step that has a point; if those are too many, the troubled ones and then the fullest."""
-    steps, fullness = np.unique(np.concatenate([at for at, _ in [_NO_POINTS, *series, *counts]]), return_counts=True)
+    steps, fullness = np.unique(np.concatenate([at for at, _ in [NO_POINTS, *series, *counts]]), return_counts=True)
     if most is None or len(steps) <= most:
         return steps
     troubled = [np.array([finding.step for finding in catalog.findings] + [steps[0], steps[-1]], np.int64)]

@@ -1,119 +1,203 @@
-"""`hooklog report`: a run's findings and each layer's latest figures, as text or JSON."""
+"""`hooklog report`: is this run healthy, and what happened at this step? As one screen of text, or as JSON."""
 
 import json
 import math
-import textwrap
-from collections import defaultdict
 from dataclasses import asdict
-from typing import Any
+
+import numpy as np
 
 from hooklog import tags
-from hooklog.metrics import BY_NAME
-from hooklog.view.catalog import Layer
-from hooklog.view.run import Run
+from hooklog.documents import Finding
+from hooklog.errors import RunError
+from hooklog.metrics import Metric
+from hooklog.view import text
+from hooklog.view.changes import Change, Changes, changes_at
+from hooklog.view.figures import Figures, loss_tags, value_at
+from hooklog.view.rows import COLUMNS, Group, Row, described, folded, layer_rows, standouts
+from hooklog.view.run import Run, figures_of
 
-Row = dict[str, Any]
+# Programs rely on exactly these.
+_JSON_FIGURES = (
+    *(tags.ACTIVATION_MEAN, tags.ACTIVATION_STD, tags.ACTIVATION_MIN, tags.ACTIVATION_MAX, tags.ACTIVATION_ZEROS),
+    *(tags.DEAD_UNITS, tags.ACTIVATION_NONFINITE, tags.GRAD_OUTPUT_NORM, tags.GRAD_NORM, tags.WEIGHT_NORM),
+)
+# The columns that give way to names, in this order.
+_SPARE = (tags.ACTIVATION_MIN, tags.ACTIVATION_MEAN, tags.ACTIVATION_ZEROS, tags.GRAD_INPUT_NORM, tags.WEIGHT_NORM)
+_COUNTS = (tags.DROPPED_STEPS, tags.OVERFLOW_STEPS)
 
-_HEADINGS = {
-    tags.ACTIVATION_MEAN: "mean",
-    tags.ACTIVATION_STD: "std",
-    tags.ACTIVATION_MIN: "min",
-    tags.ACTIVATION_MAX: "max",
-    tags.ACTIVATION_ZEROS: "zeros",
-    tags.DEAD_UNITS: "dead",
-    tags.ACTIVATION_NONFINITE: "non-finite",
-    tags.GRAD_OUTPUT_NORM: "output grad",
-    tags.GRAD_NORM: "param grad",
-    tags.WEIGHT_NORM: "weights",
-}
-_SHARES = (tags.ACTIVATION_ZEROS, tags.DEAD_UNITS)
-
-
-def as_json(run: Run) -> str:
-    # JSON has no NaN or inf, and null already means "not recorded".
-    layers = [{key: str(value) if _is_nonfinite(value) else value for key, value in row.items()} for row in _rows(run)]
-    findings = [asdict(finding) for finding in run.findings]
-    return json.dumps({"run": run.path, "steps": run.steps, "findings": findings, "layers": layers}, indent=2)
+# The most lines of the screen that each part takes. The table has the rest.
+_FINDING_LINES, _CURVE_LINES, _CHANGE_LINES, _STANDOUT_LINES = 14, 6, 11, 7
+_SPARK_WIDTH = 48
 
 
-def as_text(run: Run) -> str:
-    span = f" from {run.steps[0]} to {run.steps[-1]}" if run.steps else ""
-    counts = f"{_count(len(run.layers), 'layer')}, {_count(len(run.steps), 'sampled step')}{span}"
-    lines = [f"{run.path}: {counts}", ""]
-    lines.append(f"{_count(len(run.findings), 'finding')}:" if run.findings else "No findings.")
-    for finding in run.findings:
-        lines.append(f"  step {finding.step}: {finding.kind} in {finding.layer}")
-        lines += textwrap.wrap(finding.message, 100, initial_indent="    ", subsequent_indent="    ")
-    if run.steps:
-        lines += ["", "Each layer at its latest sample:", *_table(run)]
-    return "\n".join(map(_printable, lines))
-
-
-def _rows(run: Run) -> list[Row]:
-    """One for each layer, then one for each module of which only parameters were recorded."""
-    owned: dict[str, list[str]] = defaultdict(list)
-    for parameter in run.catalog.parameters.values():
-        owned[parameter.layer].append(parameter.name)
+def as_json(run: Run, step: int | None = None) -> str:
+    changes = _changes(run, step)
     layers = [
-        *run.catalog.layers.values(),
-        *(Layer(name) for name in owned if name not in run.catalog.layers),
+        {"name": row.layer.name, "class": row.layer.class_name, "shape": row.layer.shape, "step": row.step}
+        | {name: text.for_json(row.values.get(name)) for name in _JSON_FIGURES}
+        for row in layer_rows(figures_of(run), None if changes is None else changes.step)
     ]
-    return [_row(run, layer, owned[layer.name]) for layer in layers]
-
-
-def _row(run: Run, layer: Layer, parameters: list[str]) -> Row:
-    series = {
-        metric: [
-            run.scalars(tags.tag(metric, name))
-            for name in (parameters if BY_NAME[metric].of_parameters else [layer.name])
-            if name in run.catalog.recorded.get(metric, ())
+    report = {"run": run.path, "steps": run.steps, "findings": list(map(asdict, run.findings)), "layers": layers}
+    if changes is not None:
+        report["changes"] = [
+            {"step": changes.step, "layer": change.layer, "name": change.name, "metric": change.metric.name}
+            | {"value": text.for_json(change.value), "usual": change.usual}
+            for change in changes.ranked
         ]
-        for metric in _HEADINGS
-    }
-    # All from one step: a healthy figure from before a layer turned NaN would mislead.
-    step = max((max(points) for parts in series.values() for points in parts), default=None)
-    row: Row = {"name": layer.name, "class": layer.class_name, "shape": layer.shape, "step": step}
-    for metric, parts in series.items():
-        values = [points[step] for points in parts if step in points]
-        row[metric] = None if not values else values[0] if len(values) == 1 else math.hypot(*values)
-    return row
+    return json.dumps(report, indent=2)
 
 
-def _table(run: Run) -> list[str]:
-    rows = [row for row in _rows(run) if row["step"] is not None or row["name"] in run.catalog.layers]
-    metrics = [metric for metric in _HEADINGS if any(row[metric] is not None for row in rows)]
-    flagged = {finding.layer for finding in run.findings}
-    cells = [["", "layer", "class", "step", *(_HEADINGS[metric] for metric in metrics)]]
-    for row in rows:
-        start = ["!" if row["name"] in flagged else "", row["name"], row["class"] or "-"]
-        figures = [_figure(key, row[key]) for key in ("step", *metrics)]
-        cells.append([_printable(str(cell)) for cell in start + figures])
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    return [
-        "  ".join(
-            cell.ljust(width) if column < 3 else cell.rjust(width)
-            for column, (cell, width) in enumerate(zip(line, widths))
+def as_text(run: Run, step: int | None = None, whole: bool = False) -> str:
+    """One screen, unless the `whole` is wanted."""
+    figures, changes = figures_of(run), _changes(run, step)
+    rows = layer_rows(figures, None if changes is None else changes.step)
+    rows = [row for row in rows if row.step is not None or (step is None and row.layer.name in run.catalog.layers)]
+    span = f" from {run.steps[0]} to {run.steps[-1]}" if run.steps else ""
+    counts = f"{text.count(len(run.layers), 'layer')}, {text.count(len(run.steps), 'sampled step')}{span}"
+    path = run.path if whole else text.shortened(run.path, text.WIDTH - len(counts) - 2)
+    lines = [f"{path}: {counts}", "", *_verdict(run, rows, whole), *_counts(figures)]
+    if curves := _curves(figures, step, whole):
+        lines += ["", *curves]
+    if changes is not None:
+        lines += ["", *_changed(changes, step, whole)]
+    if run.steps and rows:
+        when = "its latest sample" if changes is None else f"step {changes.step}"
+        flagged = {finding.layer for finding in run.findings}
+        lines += ["", *_layers(rows, flagged, when, None if whole else text.HEIGHT - len(lines) - 1)]
+    return "\n".join(map(text.printable if whole else text.clipped, lines))
+
+
+def _changes(run: Run, step: int | None) -> Changes | None:
+    if step is None:
+        return None
+    figures = figures_of(run)
+    ends = [int(end) for steps, _ in figures.points(run.catalog.owned).values() for end in (steps[0], steps[-1])]
+    ends += [int(steps[-1]) for steps, _ in figures.points(loss_tags(figures)).values()]
+    if not ends or not min(ends) <= step <= max(ends):
+        held = f"steps {min(ends)} to {max(ends)}" if ends else "no step yet"
+        raise RunError(f"{run.path} has no step {step}. It holds {held}.")
+    return changes_at(figures, step)
+
+
+def _verdict(run: Run, rows: list[Row], whole: bool) -> list[str]:
+    if run.findings:
+        return [f"{text.count(len(run.findings), 'finding')}:", *_findings(run.findings, whole)]
+    if not run.steps:
+        return ["No findings. Nothing has been sampled yet."]
+    if broken := [row for row in rows if not all(map(math.isfinite, row.values.values())) or _is_all_nan(row)]:
+        return [
+            f"No findings. But NaN or inf is in {text.count(len(broken), 'layer')}, from {broken[0].layer.name} on."
+        ]
+    if any(value is False for name, value in run.catalog.settings.items() if name.endswith("diagnose")):
+        return ["No findings. None were looked for, since diagnose was off."]
+    return ["No findings. The run looks healthy."]
+
+
+def _is_all_nan(row: Row) -> bool:
+    return tags.ACTIVATION_NONFINITE in row.values and tags.ACTIVATION_STD not in row.values
+
+
+def _findings(findings: list[Finding], whole: bool) -> list[str]:
+    """The earliest keep their messages for as long as there is room."""
+    lines: list[str] = []
+    for index, finding in enumerate(findings):
+        layer = finding.layer if whole else text.shortened(finding.layer, 80)
+        lines.append(f"  step {finding.step}: {finding.kind} in {layer}")
+        message = text.wrapped(finding.message, "    ")
+        if whole or len(lines) + len(message) + len(findings) - index - 1 <= _FINDING_LINES:
+            lines += message
+        elif not index:
+            lines += text.cut_to(message, 4, "    …")
+    return lines if whole else text.cut_to(lines, _FINDING_LINES, "  and {} more, which --all lists")
+
+
+def _counts(figures: Figures) -> list[str]:
+    counted = {tag: owner for tag, owner in figures.catalog.overview.items() if owner.metric.base in _COUNTS}
+    found = figures.points(counted)
+    parts = [f"{counted[tag].prefix}{counted[tag].metric.title}: {found[tag][1][-1]:.0f}." for tag in found]
+    return [" ".join(parts)] if parts else []
+
+
+def _curves(figures: Figures, step: int | None, whole: bool) -> list[str]:
+    overview = figures.catalog.overview
+    others = [tag for tag, owner in overview.items() if owner.metric.base not in (tags.LOSS, *_COUNTS)]
+    found = figures.points([*loss_tags(figures), *others][: None if whole else _CURVE_LINES - 1])
+    if not found:
+        return []
+    first, last = min(int(at[0]) for at, _ in found.values()), max(int(at[-1]) for at, _ in found.values())
+    width, cells = min(_SPARK_WIDTH, last - first + 1), []
+    for tag, (steps, values) in found.items():
+        if np.isfinite(values).all():
+            extreme = f"peak {values.max():.3g} at step {steps[values.argmax()]}"
+        else:
+            extreme = f"non-finite at step {steps[np.isfinite(values).argmin()]}"
+        now = None if step is None else value_at((steps, values), step)
+        course = f"{values[0]:.3g} to {values[-1]:.3g}" if now is None else f"{now:.3g} at step {step}"
+        title = overview[tag].prefix + overview[tag].metric.title.lower() if tag in overview else tag
+        cells.append(
+            [text.shortened(title, 24), text.sparkline((steps, values), first, last, width), f"{course}, {extreme}"]
         )
-        for line in cells
-    ]
+    if step is not None and first <= step <= last:
+        cells.append(["", " " * int(text.place_of(np.array([step]), first, last, width)[0]) + "^", ""])
+    return text.table(cells, left=3)
 
 
-def _figure(key: str, value: float | None) -> str:
-    if value is None:
-        return "-"
-    if key in ("step", tags.ACTIVATION_NONFINITE):
-        return f"{value:.0f}"
-    return f"{value:.0%}" if key in _SHARES else f"{value:.3g}"
+def _changed(changes: Changes, step: int | None, whole: bool) -> list[str]:
+    def cells(change: Change) -> list[str]:
+        metric = change.metric
+        figures = [text.figure(metric, value) for value in (change.usual, change.value)]
+        return ["", change.name, metric.title.partition(" (")[0].lower(), *figures, change.amount]
+
+    lines = text.wrapped(f"What changed most at step {step}: {changes.summary}")
+    if changes.ranked:
+        shown = changes.ranked if whole else changes.ranked[: _CHANGE_LINES - 1]
+        heading = ["", "layer", "figure", "before", "now", "change"]
+        lines += text.table([heading, *map(cells, shown)], left=3, name_column=None if whole else 1)
+    if (origin := changes.origin) is not None:
+        lines.append(f"It begins in {text.shortened(origin.name, 64)}: {cells(origin)[2]} {origin.amount}.")
+    return lines
 
 
-def _is_nonfinite(value: object) -> bool:
-    return isinstance(value, float) and not math.isfinite(value)
+def _layers(rows: list[Row], flagged: set[str], when: str, room: int | None) -> list[str]:
+    if room is None:
+        groups, odd = [Group(row.layer.name, [row]) for row in rows], []
+    else:
+        groups = folded(rows, room - 2)
+        if odd := standouts(rows, groups):
+            odd_lines = min(len(odd), _STANDOUT_LINES)
+            room -= odd_lines + 2
+            groups = folded(rows, room - 2)
+            odd = standouts(rows, groups)
+    heading = f"Each layer at {when}:"
+    if len(groups) < len(rows):
+        heading = f"Layers at {when.replace('its', 'their')}. A row with * is the median of n; --all gives each:"
+    table = _table(groups, flagged, fits=room is not None)
+    lines = [heading, *text.cut_to(table, room and room - 1, "   and {} more rows, which --all gives")]
+    if odd:
+        cells = [["", one.name, described(one)] for one in odd]
+        listed = text.cut_to(text.table(cells, left=3, name_column=1), odd_lines, "  and {} more")
+        lines += ["", "Unlike their siblings:", *listed]
+    return lines
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def _table(groups: list[Group], flagged: set[str], fits: bool) -> list[str]:
+    def column(metric: Metric) -> list[str]:
+        return [metric.heading or metric.title.lower(), *(text.figure(metric, group.value(metric)) for group in groups)]
 
+    def step_of(group: Group) -> str:
+        return str(max((row.step for row in group.rows if row.step is not None), default="-"))
 
-def _printable(text: str) -> str:
-    """A name must not break the table or send commands to the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    classes = [str(group.rows[0].layer.class_name or "-") for group in groups]
+    columns = {
+        "mark": ["", *("!" * any(row.layer.name in flagged for row in group.rows) for group in groups)],
+        "layer": ["layer", *(group.name for group in groups)],
+        "class": ["class", *(text.clipped(name, 14) if fits else name for name in classes)],
+    }
+    if any(len(group.rows) > 1 for group in groups):
+        columns["n"] = ["n", *(str(len(group.rows)) for group in groups)]
+    columns["step"] = ["step", *map(step_of, groups)]
+    columns |= {metric.name: cells for metric in COLUMNS if set((cells := column(metric))[1:]) != {"-"}}
+    for spare in ["step"] * (len(set(columns["step"])) == 2) + [*_SPARE, tags.ACTIVATION_MAX] if fits else ():
+        if sum(2 + min(56, max(map(text.width_of, cells))) for cells in columns.values()) - 2 > text.WIDTH:
+            columns.pop(spare, None)
+    return text.table(list(zip(*columns.values())), left=3, name_column=1 if fits else None)

@@ -11,8 +11,9 @@ from hooklog.documents import Finding
 from hooklog.errors import RunError
 from hooklog.view.catalog import Catalog, suggest
 from hooklog.view.events import Events, Histogram, parse_histogram
+from hooklog.view.figures import Figures, StoredFigures
 from hooklog.view.folders import find_run
-from hooklog.view.grid import Points, build_grid
+from hooklog.view.grid import build_grid
 
 if TYPE_CHECKING:
     import pandas
@@ -50,8 +51,8 @@ class Run:
         self._events = events
         self.path = path
         self.tags: list[str] = sorted({*events.scalars, *events.histograms})
-        texts = [(tag, fields) for tag, series in events.texts.items() for fields in series.values]
-        self.catalog = Catalog(path, texts, events.owned)
+        self._figures = StoredFigures(path, events)
+        self.catalog: Catalog = self._figures.catalog
         self.layers: list[str] = list(self.catalog.layers)
         self.parameters: list[str] = list(self.catalog.parameters)
         self.findings: list[Finding] = self.catalog.findings
@@ -79,7 +80,7 @@ class Run:
         depths = {name: depth for depth, name in enumerate(self.layers + self.parameters)}
         parts = {tag: tag.partition("/")[::2] for tag in self._events.scalars}
         order = sorted(parts, key=lambda tag: (parts[tag][0], depths.get(parts[tag][1], len(depths)), tag))
-        points = list(self._points(order).values())
+        points = list(self._figures.points(order).values())
         lengths = [len(steps) for steps, _ in points]
 
         def repeated(labels: list[str]) -> object:
@@ -107,22 +108,14 @@ class Run:
             raise ValueError(f'scale must be "log", "linear" or None, not {scale!r}.')
         chosen = self.catalog.scalar_metric(metric)
         _require("matplotlib", "Run.heatmap")
-        from hooklog.view.figure import draw_heatmap
+        from hooklog.view.heatmap import draw_heatmap
 
-        grid = build_grid(self.catalog, chosen, self._points)
+        grid = build_grid(self.catalog, chosen, self._figures.points)
         return draw_heatmap(grid, chosen, self.catalog, scale, relative)
 
     def __repr__(self) -> str:
         counts = f"layers={len(self.layers)}, steps={len(self.steps)}, findings={len(self.findings)}"
         return f"Run({self.path!r}, {counts})"
-
-    def _points(self, wanted: list[str]) -> dict[str, Points]:
-        scalars = self._events.scalars
-        return {
-            tag: (np.asarray(scalars[tag].steps, np.int64), np.asarray(scalars[tag].values, np.float64))
-            for tag in wanted
-            if tag in scalars
-        }
 
     def _sampled_steps(self) -> list[int]:
         steps: set[int] = set()
@@ -137,6 +130,11 @@ class Run:
             return RunError(f"{tag!r} is not a {kind}. Read it with Run.{other}.")
         hint = suggest(str(tag), choices) or " Run.tags lists what it has."
         return RunError(f"This run has no {kind} {tag!r}.{hint}")
+
+
+def figures_of(run: Run) -> Figures:
+    """For hooklog's own views. It is no part of `Run`'s interface."""
+    return run._figures
 
 
 def _require(package: str, feature: str) -> None:

@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 from handmade import Handmade
 from playwright.sync_api import expect
-from serving import chromium, tensorboard, wait_until
+from serving import tensorboard, wait_until
 from tab_driver import Tab
 from tab_runs import LAYERS, MARKUP, MARKUP_RUN, write_runs
 
@@ -33,24 +33,6 @@ def board(request, tmp_path_factory):
         for file in files:
             board.wait_for(file.folder.name, "done")
         yield board
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    page = browser.new_page(viewport={"width": 1300, "height": 800})
-    page.set_default_timeout(60_000)
-    problems = []
-    page.on("pageerror", lambda error: "hooklog" in (error.stack or "") and problems.append(error))
-    page.on("dialog", problems.append)
-    yield page
-    page.close()
-    assert problems == []
 
 
 @pytest.fixture

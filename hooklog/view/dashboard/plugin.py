@@ -1,7 +1,9 @@
 """The routes behind the Layers tab."""
 
 import json
+import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib import resources
 from typing import Any
@@ -13,17 +15,25 @@ from tensorboard.context import RequestContext
 from tensorboard.plugins.base_plugin import FrontendMetadata, TBPlugin
 from werkzeug.wrappers import Request
 
-from hooklog import tags
+from hooklog import documents, tags
 from hooklog.errors import RunError
-from hooklog.metrics import Metric, parse_metric
-from hooklog.view import colors
+from hooklog.metrics import OF_MODEL, Metric, parse_metric
+from hooklog.view import colors, text
+from hooklog.view.changes import Change, changes_at
+from hooklog.view.dashboard.evidence import evidence_for
+from hooklog.view.dashboard.grouping import matching, networks
+from hooklog.view.dashboard.on_disk import LogDir
 from hooklog.view.dashboard.source import Source, points_kept
-from hooklog.view.grid import Grid, build_grid
+from hooklog.view.figures import Figures, loss_tags
+from hooklog.view.grid import Grid, Points, build_grid
 
 Route = Callable[[Source, Request], dict[str, Any] | bytes]
 
 # Not left to `mimetypes`, which on some systems gives a type that browsers refuse for modules.
 _CONTENT_TYPES = {"js": "text/javascript", "css": "text/css"}
+_MOST_CHANGES = 8
+# More than the strip has pixels.
+_STRIP_PLACES = 1500
 
 
 class LayersPlugin(TBPlugin):  # type: ignore[misc]
@@ -32,6 +42,7 @@ class LayersPlugin(TBPlugin):  # type: ignore[misc]
     def __init__(self, context: Any) -> None:
         self._provider = context.data_provider
         self._points = points_kept(getattr(context.flags, "samples_per_plugin", None) or {})
+        self._log_dir = LogDir(getattr(context.flags, "logdir", None) or "")
         folder = resources.files("hooklog.view.dashboard") / "static"
         self._files = {
             file.name: file.read_bytes() for file in folder.iterdir() if file.name.rpartition(".")[2] in _CONTENT_TYPES
@@ -41,7 +52,7 @@ class LayersPlugin(TBPlugin):  # type: ignore[misc]
         return FrontendMetadata(es_module_path="/static/index.js", tab_name="Layers")
 
     def is_active(self) -> bool:
-        return bool(Source(self._provider, RequestContext(), "", self._points).runs())
+        return bool(Source(self._provider, RequestContext(), "", self._points, self._log_dir).runs())
 
     def get_plugin_apps(self) -> dict[str, Any]:
         routes: dict[str, Route] = {
@@ -50,6 +61,10 @@ class LayersPlugin(TBPlugin):  # type: ignore[misc]
             "/grid": _grid,
             "/curves": _curves,
             "/histograms": _histograms,
+            "/overview": _overview,
+            "/changes": _changes,
+            "/evidence": _evidence,
+            "/matches": _matches,
         }
         handlers = {path: partial(self._serve_data, route) for path, route in routes.items()}
         handlers |= {f"/static/{name}": partial(self._serve_file, name) for name in self._files}
@@ -61,7 +76,7 @@ class LayersPlugin(TBPlugin):  # type: ignore[misc]
     def _serve_data(self, route: Route, request: Request) -> Any:
         context, experiment = plugin_util.context(request.environ), plugin_util.experiment_id(request.environ)
         try:
-            body = route(Source(self._provider, context, experiment, self._points), request)
+            body = route(Source(self._provider, context, experiment, self._points, self._log_dir), request)
         except RunError as error:
             return Respond(request, str(error), "text/plain", code=400)
         return Respond(request, body, "application/octet-stream" if isinstance(body, bytes) else "application/json")
@@ -74,17 +89,21 @@ def _runs(source: Source, request: Request) -> dict[str, Any]:
         "nonfinite": colors.NONFINITE,
         "zero": colors.ZERO,
     }
-    return {"runs": source.runs(), "palette": palette}
+    kinds = {name: kind.meaning for name, kind in documents.KIND_TABLE.items()}
+    return {"runs": source.runs(), "palette": palette, "kinds": kinds}
 
 
 def _run(source: Source, request: Request) -> dict[str, Any]:
-    run = source.open(_one(request, "run"))
-    catalog = run.catalog
+    figures, stamp = source.open(_one(request, "run"))
+    catalog, network_of = figures.catalog, networks(figures.catalog)
     metrics = catalog.metrics.values()
     return {
-        "stamp": run.stamp,
-        "layers": [vars(layer) for layer in catalog.layers.values()],
-        "parameters": [vars(parameter) for parameter in catalog.parameters.values()],
+        "stamp": stamp,
+        "layers": [{**vars(layer), "network": network_of[name]} for name, layer in catalog.layers.items()],
+        "parameters": [{**vars(entry), "network": network_of[name]} for name, entry in catalog.parameters.items()],
+        "overview": [
+            {**_described(metric), "tag": tag, "prefix": prefix} for tag, prefix, metric in _of_model(figures)
+        ],
         "findings": [vars(finding) for finding in catalog.findings],
         "metrics": [_described(metric) for metric in metrics if metric.kind != "histogram"],
         "histograms": [
@@ -93,14 +112,21 @@ def _run(source: Source, request: Request) -> dict[str, Any]:
     }
 
 
+def _of_model(figures: Figures) -> list[tuple[str, str, Metric]]:
+    """Tag, prefix and metric of each curve of a whole model. The loss comes first."""
+    own = {tag: (tag, owner.prefix, owner.metric) for tag, owner in figures.catalog.overview.items()}
+    users = replace(OF_MODEL[tags.LOSS], meaning="Logged by your own code, and taken for the loss by its name.")
+    losses = [own.pop(tag, (tag, "", replace(users, title=tag))) for tag in loss_tags(figures)]
+    return losses + sorted(own.values(), key=lambda entry: list(OF_MODEL).index(entry[2].base))
+
+
 def _described(metric: Metric) -> dict[str, Any]:
     fields = ("name", "base", "title", "kind", "label", "of_parameters", "meaning", "when")
     return {field: getattr(metric, field) for field in fields}
 
 
 def _grid(source: Source, request: Request) -> bytes:
-    name, metric = _one(request, "run"), _one(request, "metric")
-    run = source.open(name)
+    metric, run = _one(request, "metric"), _open(source, request)
     return _pack(build_grid(run.catalog, run.catalog.scalar_metric(metric), run.points, run.thinned_at))
 
 
@@ -117,8 +143,8 @@ def _pack(grid: Grid) -> bytes:
 
 def _curves(source: Source, request: Request) -> dict[str, Any]:
     """Each given metric of each given name, where there is one."""
-    run, metrics, names = _one(request, "run"), _many(request, "metric"), _many(request, "name")
-    opened = source.open(run)
+    metrics, names = _many(request, "metric"), _many(request, "name")
+    opened = _open(source, request)
     for metric in metrics:
         if parse_metric(metric) is None:
             raise RunError(f"{metric!r} is not one of hooklog's metrics.")
@@ -128,10 +154,66 @@ def _curves(source: Source, request: Request) -> dict[str, Any]:
 
 def _histograms(source: Source, request: Request) -> dict[str, Any]:
     run, tag = _one(request, "run"), _one(request, "tag")
-    found = source.open(run).buckets(tag)
+    found = _open(source, request).buckets(tag)
     if not found:
         raise RunError(f"Run {run!r} has no histogram {tag!r}.")
     return {"steps": list(found), "buckets": [buckets.tolist() for buckets in found.values()]}
+
+
+def _overview(source: Source, request: Request) -> dict[str, Any]:
+    """One curve of the whole model between two steps."""
+    figures, tag = _open(source, request), _one(request, "tag")
+    if tag not in [entry[0] for entry in _of_model(figures)]:
+        raise RunError(f"{tag!r} is no curve of a whole model in this run.")
+    (steps, values), is_thinned = source.curve(_one(request, "run"), figures, tag)
+    inside = (steps >= _whole(request, "from")) & (steps <= _whole(request, "to"))
+    steps, values = _extremes((steps[inside], values[inside]))
+    return {"steps": steps.tolist(), "values": values.tolist(), "thinned": is_thinned}
+
+
+def _extremes(points: Points) -> Points:
+    """Of a long curve, the least and greatest of each stretch, so that no spike is lost. NaN counts as both."""
+    steps, values = points
+    if len(steps) <= 2 * _STRIP_PLACES:
+        return points
+    stretches = np.array_split(np.arange(len(steps)), _STRIP_PLACES)
+    kept = np.unique([own[pick(values[own])] for own in stretches for pick in (np.argmin, np.argmax)])
+    return steps[kept], values[kept]
+
+
+def _changes(source: Source, request: Request) -> dict[str, Any]:
+    def plain(change: Change) -> dict[str, Any]:
+        figures = {key: text.figure(change.metric, getattr(change, key)) for key in ("usual", "value")}
+        return {
+            "name": change.name,
+            "layer": change.layer,
+            "metric": change.metric.name,
+            "amount": change.amount,
+        } | figures
+
+    found = changes_at(_open(source, request), _whole(request, "step"))
+    ranked, origin = list(map(plain, found.ranked[:_MOST_CHANGES])), found.origin and plain(found.origin)
+    return {"step": found.step, "summary": found.summary, "ranked": ranked, "origin": origin}
+
+
+def _evidence(source: Source, request: Request) -> dict[str, Any]:
+    finding = documents.Finding(_one(request, "kind"), _one(request, "layer"), _whole(request, "step"), "")
+    return evidence_for(_open(source, request), finding)._asdict()
+
+
+def _matches(source: Source, request: Request) -> dict[str, Any]:
+    return matching(_open(source, request).catalog, _one(request, "filter").strip())
+
+
+def _open(source: Source, request: Request) -> Figures:
+    return source.open(_one(request, "run"), request.args.get("stamp"))[0]
+
+
+def _whole(request: Request, key: str) -> int:
+    given = _one(request, key)
+    if not re.fullmatch(r"-?[0-9]{1,18}", given):
+        raise RunError(f"{key!r} must be a whole number, not {given!r}.")
+    return int(given)
 
 
 def _many(request: Request, key: str) -> list[str]:

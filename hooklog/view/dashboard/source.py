@@ -1,5 +1,6 @@
 """Reads hooklog runs through TensorBoard's data provider, whichever loader stands behind it."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from operator import attrgetter
@@ -13,8 +14,10 @@ from hooklog import documents, tags
 from hooklog.errors import RunError
 from hooklog.view.catalog import Catalog
 from hooklog.view.dashboard.bulk import read_in_bulk
+from hooklog.view.dashboard.on_disk import LogDir, read_around_copies, whole_curve
 from hooklog.view.dashboard.resumes import Resume, Stamp, Timed, abandoned, find_resumes, not_replaced
-from hooklog.view.grid import Points
+from hooklog.view.figures import Figures
+from hooklog.view.grid import NO_POINTS, Points
 from hooklog.view.owners import Fields, Owner, Owners, prefix_of_document
 
 # What TensorBoard keeps of a scalar unless told otherwise, and the most that the tab asks for.
@@ -24,6 +27,9 @@ _MOST_HISTOGRAMS = 500
 _MOST_TEXTS = 100
 # The provider makes an object of each point, and a million alive at once keep the garbage collector busy.
 _TAGS_AT_ONCE = 25
+
+_MOST_LISTED = 8
+_listed: dict[tuple[str, str], "LoadedRun"] = {}
 
 _Text = tuple[str, Fields, Stamp]
 
@@ -36,10 +42,11 @@ def points_kept(samples_per_plugin: dict[str, int]) -> int:
 class Source:
     """The data that one request may see."""
 
-    def __init__(self, provider: Any, context: Any, experiment: str, points: int) -> None:
+    def __init__(self, provider: Any, context: Any, experiment: str, points: int, log_dir: LogDir) -> None:
         self._provider = provider
         self._context = context
         self._experiment = experiment
+        self._log_dir = log_dir
         self.points = points
 
     def runs(self) -> list[str]:
@@ -47,15 +54,33 @@ class Source:
         started = {
             run: max(series.max_wall_time or 0 for tag, series in texts.items() if _is_format(tag))
             for run, texts in self._call("list_tensors", "text").items()
-            if any(map(_is_format, texts))
+            # TensorBoard may go on listing a run whose files have been deleted.
+            if any(map(_is_format, texts)) and self._log_dir.files(run) != []
         }
         return sorted(started, key=lambda run: (-started[run], run))
 
-    def open(self, run: str) -> "LoadedRun":
+    def open(self, run: str, stamp: str | None = None) -> tuple[Figures, str]:
+        """The run, and a stamp that changes whenever it does. An earlier stamp saves listing its tags again."""
         found = [tag for tag in self.of_run("list_tensors", "text", run) if tag.startswith(f"{tags.TEXT}/")]
-        if not any(map(_is_format, found)):
+        files = self._log_dir.files(run) if found else None
+        if not any(map(_is_format, found)) or files == []:
             raise RunError(f"TensorBoard has no hooklog run named {run!r}.")
-        return LoadedRun(self, run, found)
+        if files and (stored := read_around_copies(files)):
+            return stored
+        loaded = _listed.get((self._experiment, run))
+        if loaded is None or loaded.stamp != stamp:
+            loaded = _listed[self._experiment, run] = LoadedRun(self, run, found)
+            for key in list(_listed)[:-_MOST_LISTED]:
+                _listed.pop(key, None)
+        return loaded.through(self), loaded.stamp
+
+    def curve(self, run: str, figures: Figures, tag: str) -> tuple[Points, bool]:
+        """One scalar with all its points if they can be had, and whether some are missing."""
+        points = figures.points([tag]).get(tag, NO_POINTS)
+        if figures.thinned_at is None or len(points[0]) < figures.thinned_at:
+            return points, False
+        files = self._log_dir.files(run)
+        return (whole_curve(files, tag), False) if files else (points, True)
 
     def scalars(self, run: str, wanted: Collection[str], with_times: bool) -> dict[str, Timed]:
         found = read_in_bulk(self._provider, self._experiment, run, wanted, self.points, with_times) if wanted else {}
@@ -99,6 +124,7 @@ class LoadedRun:
         self.stamp = str(sum(map(hash, [*scalars.values(), *histograms.values(), *(text[2] for text in texts)])))
         """It changes whenever the run does."""
 
+        self.scalar_tags: Collection[str] = scalars.keys()
         self._owned = _owned(texts, scalars, histograms)
         self._resumes = self._find_resumes(texts, scalars)
         in_doubt = [tag for tag, last in scalars.items() if self._ends_abandoned(tag, last)]
@@ -108,6 +134,12 @@ class LoadedRun:
             [(tag, fields) for tag, fields, stamp in texts if not self._is_abandoned_finding(tag, fields, stamp)],
             {tag: owner for tag, owner in self._owned.items() if tag not in emptied},
         )
+
+    def through(self, source: Source) -> "LoadedRun":
+        """The same listing, whose points are read with another request's rights."""
+        other = copy.copy(self)
+        other._source = source
+        return other
 
     def points(self, wanted: Collection[str]) -> dict[str, Points]:
         found = {}

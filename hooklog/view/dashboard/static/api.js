@@ -5,8 +5,10 @@ export const PRESENT = 1;
 export const NONFINITE = 2;
 export const BORROWED = 4;
 
-const MOST_CACHED = 24;
+const MOST_CACHED = 32;
 const cache = new Map();
+
+class Refusal extends Error {}
 
 async function request(route, query = []) {
   let response;
@@ -15,7 +17,7 @@ async function request(route, query = []) {
   } catch {
     throw new Error("TensorBoard does not answer. Start it again, then press Retry.");
   }
-  if (response.status === 400) throw new Error(await response.text());
+  if (response.status === 400) throw new Refusal(await response.text());
   if (!response.ok) {
     throw new Error(`TensorBoard answered with status ${response.status}. Its terminal shows the reason.`);
   }
@@ -25,7 +27,8 @@ async function request(route, query = []) {
 /** An answer holds for as long as the run's stamp does. */
 function cached(run, route, query, parse) {
   const key = JSON.stringify([run.name, run.stamp, route, query]);
-  const answer = cache.get(key) ?? request(route, [["run", run.name], ...query]).then(parse);
+  const answer =
+    cache.get(key) ?? request(route, [["run", run.name], ["stamp", run.stamp], ...query]).then(parse);
   answer.catch(() => cache.delete(key));
   cache.delete(key);
   cache.set(key, answer);
@@ -74,6 +77,33 @@ export async function fetchCurves(run, names) {
   });
 }
 
+const json = (response) => response.json();
+
+export function fetchOverview(run, tag, from, to) {
+  return cached(run, "overview", Object.entries({ tag, from, to }), async (response) => {
+    const curve = await response.json();
+    return { ...curve, values: curve.values.map(Number) };
+  });
+}
+
+export const fetchChanges = (run, step) => cached(run, "changes", [["step", step]], json);
+
+export const fetchEvidence = (run, { kind, layer, step }) =>
+  cached(run, "evidence", Object.entries({ kind, layer, step }), json);
+
+/** The `layers` and `parameters` that a pattern selects in any of the runs, or the `error` in it. */
+export async function fetchMatches(runs, filter) {
+  const ask = ({ name, stamp }) => request("matches", { run: name, stamp, filter }).then(json);
+  try {
+    const found = await Promise.all(runs.map(ask));
+    const all = (key) => new Set(found.flatMap((one) => one[key]));
+    return { layers: all("layers"), parameters: all("parameters") };
+  } catch (error) {
+    if (!(error instanceof Refusal)) throw error;
+    return { layers: new Set(), parameters: new Set(), error: error.message };
+  }
+}
+
 export function fetchHistograms(run, tag) {
-  return cached(run, "histograms", [["tag", tag]], (response) => response.json());
+  return cached(run, "histograms", [["tag", tag]], json);
 }

@@ -1,64 +1,97 @@
 // Holds the user's choices, loads what they need, and hands it to the parts of the page.
 
-import { fetchGrid, fetchRun, fetchRuns } from "./api.js";
+import { onAddressChange, readAddress, writeAddress } from "./address.js";
+import { fetchEvidence, fetchGrid, fetchMatches, fetchRun, fetchRuns } from "./api.js";
+import { Changes } from "./changes.js";
 import { Detail } from "./detail.js";
 import { html, replace } from "./dom.js";
-import { Findings, evidenceFor } from "./findings.js";
+import { Findings } from "./findings.js";
 import { drawFlow, flowMetric } from "./flow.js";
 import { Heatmap } from "./heatmap.js";
 import { drawLegend } from "./legend.js";
+import { Ranges } from "./ranges.js";
+import { isPattern } from "./rows.js";
 import { Toolbar } from "./toolbar.js";
 import { layerOf, makeView } from "./view.js";
 
+const NO_MATCH = "No name or class matches the filter. Shorten or clear it.";
+const NO_SELECTION = { name: "", step: null, panel: 0, changes: false };
+const SELECTING = Object.keys(NO_SELECTION);
+// A range of colours that suits one picture would blot out the next.
+const RESCALING = ["metric", "relative", "difference"];
+
 export class App {
   constructor(theme) {
-    this.theme = theme;
-    this.choices = {
-      run: "",
-      other: "",
-      metric: "",
-      scale: null,
-      relative: false,
-      filter: "",
-      folded: new Set(),
-      tall: false,
-      live: true,
-    };
-    this.selection = null;
-    this.data = null;
-    this.flow = null;
-    this.turn = 0;
+    Object.assign(this, { theme, choices: readAddress(), live: true, turn: 0 });
+    Object.assign(this, { data: null, flow: null, matches: null });
 
+    const onChoose = (changes, gesture) => this.choose(changes, gesture);
     const onFold = (blocks, fold) => this.fold(blocks, fold);
-    this.toolbar = new Toolbar({ onChoose: (changes) => this.choose(changes), onFold });
-    this.findings = new Findings((finding) => this.openFinding(finding).catch((error) => this.fail(error)));
-    this.heatmap = new Heatmap({ onSelect: (cell) => this.selectCell(cell), onFold });
-    this.detail = new Detail({
-      onStep: (step) => this.select({ ...this.selection, step }),
-      onError: (error) => this.fail(error),
-    });
+    const onError = (error) => this.fail(error);
+    const onLive = (live) => (this.live = live) && this.load();
+    this.toolbar = new Toolbar({ onChoose, onFold, onLive });
+    this.findings = new Findings((finding) => this.openFinding(finding).catch(onError));
+    this.heatmap = new Heatmap({ onChoose, onFold, onError });
+    this.ranges = new Ranges(onChoose);
+    this.changes = new Changes({ onOpen: (cell) => this.reveal(cell), onError });
+    this.detail = new Detail({ onStep: (step) => this.choose({ step }), onError });
     this.legend = html("div", { class: "legend" });
     this.flowChart = html("section", { class: "flow", "aria-label": "Gradient flow" });
     this.alert = html("div", { class: "alert", role: "alert", hidden: true });
     this.notice = html("div", { class: "notice" }, html("p", {}, "Loading…"));
-    this.noMatch = html(
-      "p",
-      { class: "notice", hidden: true },
-      "No name or class matches the filter. Shorten or clear it.",
-    );
+    this.noMatch = html("p", { class: "notice", hidden: true });
+    this.remark = html("p", { class: "remark", "aria-live": "polite", hidden: true });
     this.body = html(
       "main",
       { hidden: true },
       this.findings.element,
-      html("div", { class: "map" }, this.noMatch, this.heatmap.element, this.legend),
-      html("aside", {}, this.flowChart, this.detail.element),
+      html(
+        "div",
+        { class: "map" },
+        this.remark,
+        this.noMatch,
+        this.heatmap.element,
+        this.legend,
+        this.ranges.element,
+      ),
+      html("aside", {}, this.changes.element, this.flowChart, this.detail.element),
     );
     this.element = html("div", { class: "app" }, this.toolbar.element, this.alert, this.notice, this.body);
+    onAddressChange(() => {
+      [this.choices, this.gesture, this.remark.hidden] = [readAddress(), null, true];
+      this.load(true);
+    });
+  }
+
+  get selection() {
+    const { name, step, panel } = this.choices;
+    return step === null ? null : { name, layer: layerOf(this.data.runs, name, true), step, panel };
+  }
+
+  /** Changes of one `gesture` in a row, such as typing or a held key, are one step for Back. */
+  async choose(changes, gesture = null) {
+    const differs = (key) => key in changes && changes[key] !== this.choices[key];
+    const mustLoad =
+      ["run", "other", "metric"].some(differs) || (differs("filter") && isPattern(changes.filter));
+    const resets = [
+      RESCALING.some(differs) && { low: null, high: null },
+      // Each metric starts on the scale that suits it.
+      differs("metric") && { scale: "" },
+      differs("run") && { from: null, to: null },
+      changes.step === null && NO_SELECTION,
+    ];
+    this.choices = Object.assign({ ...this.choices }, ...resets, changes);
+    writeAddress(this.choices, !gesture || gesture !== this.gesture);
+    [this.gesture, this.remark.hidden] = [gesture, true];
+    if (mustLoad) await this.load(true);
+    else if (Object.keys(changes).every((key) => SELECTING.includes(key))) this.drawSelection();
+    else this.draw();
   }
 
   /** Fetches what has changed. Of loads that overlap, only the latest has any effect. */
-  async load() {
+  async load(mustDraw = false) {
     const turn = ++this.turn;
+    this.mustDraw ||= mustDraw;
     const unlessReplaced = async (request) => {
       const answer = await request;
       if (turn !== this.turn) throw new Error("A later load has replaced this one.");
@@ -75,24 +108,28 @@ export class App {
   }
 
   async loadInto(unlessReplaced) {
-    const { choices } = this;
-    const { runs: names, palette } = await unlessReplaced(fetchRuns());
-    if (!names.includes(choices.run)) choices.run = names[0] ?? "";
-    if (!names.includes(choices.other) || choices.other === choices.run) choices.other = "";
-    this.toolbar.showRuns(names, choices);
+    const { runs: names, palette, kinds } = await unlessReplaced(fetchRuns());
+    this.choices.run ||= names[0] ?? "";
+    const { run, other } = this.choices;
+    const wanted = [...new Set([run, other].filter(Boolean))];
+    this.toolbar.showRuns(names, this.choices);
+    const gone = wanted.find((name) => !names.includes(name));
+    if (gone !== undefined) {
+      const advice =
+        "It has been deleted or moved, or TensorBoard is still loading it. Choose another run, or wait.";
+      return this.showNotice(`The run ${gone} is not here`, advice);
+    }
     if (names.length === 0) {
       const advice =
         "Call hooklog.watch(model) before training, and point --logdir at the folder that it names.";
       return this.showNotice("No hooklog runs here yet", advice);
     }
 
-    const runs = await unlessReplaced(
-      Promise.all([choices.run, choices.other].filter(Boolean).map(fetchRun)),
-    );
+    const runs = await unlessReplaced(Promise.all(wanted.map(fetchRun)));
     const metrics = [
       ...new Map(runs.flatMap((run) => run.metrics).map((entry) => [entry.name, entry])).values(),
     ];
-    const metric = metrics.find(({ name }) => name === choices.metric) ?? metrics[0];
+    const metric = metrics.find(({ name }) => name === this.choices.metric) ?? metrics[0];
     if (!metric) {
       const advice =
         'The heatmap appears after the first sampled step, if the record option has "activations" or "gradients".';
@@ -100,12 +137,14 @@ export class App {
     }
     const gridsOf = (wanted) => unlessReplaced(Promise.all(runs.map((run) => fetchGrid(run, wanted?.name))));
     const key = JSON.stringify([metric.name, runs.map(({ name, stamp }) => [name, stamp])]);
-    if (key !== this.data?.key) {
-      const grids = await gridsOf(metric);
-      const pair = JSON.stringify(runs.map(({ name }) => name));
+    if (key !== this.data?.key || this.mustDraw) {
+      const [grids, { filter }] = [await gridsOf(metric), this.choices];
+      this.matches = isPattern(filter) ? await unlessReplaced(fetchMatches(runs, filter)) : null;
+      const pair = JSON.stringify(wanted);
       // During a refresh the earlier flow stays up, but it must never stand beside another run.
       if (pair !== this.data?.pair) this.flow = null;
-      this.data = { key, pair, runs, metrics, metric, grids, palette };
+      [this.data, this.mustDraw] = [{ key, pair, runs, metrics, metric, grids, palette, kinds }, false];
+      this.dropStrays();
       this.draw();
     }
     // After the heatmap, which should not wait for a second grid.
@@ -116,67 +155,86 @@ export class App {
     }
   }
 
+  /** Forgets a selection or fold of layers that the chosen runs lack. */
+  dropStrays() {
+    const { name, folded } = this.choices;
+    const names = this.data.runs.flatMap((run) => [...run.layers.keys(), ...run.parameters.keys()]);
+    this.choices.folded = folded.filter((path) => names.some((known) => known.startsWith(path)));
+    const has = (run) =>
+      run.layers.has(name) || run.parameters.has(name) || run.findings.some(({ layer }) => layer === name);
+    if (name && !this.data.runs.some(has)) Object.assign(this.choices, NO_SELECTION);
+    writeAddress(this.choices, false);
+  }
+
   draw() {
     if (!this.data) return;
-    this.view = makeView(this.data, this.choices, this.theme);
+    const matches = isPattern(this.choices.filter) ? this.matches : null;
+    this.view = makeView(this.data, this.choices, matches, this.theme);
     this.notice.hidden = true;
     this.body.hidden = false;
-    const isEmpty = this.view.rows.length === 0;
-    this.noMatch.hidden = !isEmpty;
-    this.heatmap.element.hidden = this.legend.hidden = isEmpty;
-    this.toolbar.showView(this.data.metrics, this.view, this.choices.filter);
-    this.findings.show(this.data.runs);
+    const noSteps =
+      this.view.axis.length === 0 && "No step to show: these runs have none in common, or none in the zoom.";
+    const obstacle = matches?.error || (this.view.rows.length === 0 && NO_MATCH) || noSteps;
+    replace(this.noMatch, obstacle).hidden = !obstacle;
+    this.heatmap.element.hidden = this.legend.hidden = Boolean(obstacle);
+    this.toolbar.showView(this.data.metrics, this.view, this.choices);
+    this.ranges.show(this.choices);
+    this.findings.show(this.data.runs, this.data.kinds);
     drawLegend(this.legend, this.view);
     this.heatmap.show(this.view, this.selection);
     this.drawSide();
   }
 
-  drawSide() {
-    const { view, selection } = this;
-    const onSelect = (chosen) => this.select(chosen);
-    if (this.flow)
-      drawFlow(this.flowChart, this.flow, { view, filter: this.choices.filter, selection, onSelect });
-    else replace(this.flowChart, html("h2", {}, "Gradient flow"), html("p", { class: "hint" }, "Loading…"));
-    this.detail.show({ runs: this.data.runs, metric: view.metric, colors: view.colors, selection });
+  drawSelection() {
+    if (!this.data) return;
+    this.heatmap.select(this.selection);
+    this.drawSide();
   }
 
-  async choose(changes) {
-    // Each metric starts on the scale that suits it.
-    Object.assign(this.choices, "metric" in changes && { scale: null }, changes);
-    if ("run" in changes || "other" in changes || "metric" in changes || changes.live) await this.load();
-    else this.draw();
+  drawSide() {
+    const { view, selection, choices } = this;
+    const { runs } = this.data;
+    const onSelect = (chosen) => this.choose(chosen);
+    if (this.flow) drawFlow(this.flowChart, this.flow, { view, selection, onSelect });
+    else replace(this.flowChart, html("h2", {}, "Gradient flow"), html("p", { class: "hint" }, "Loading…"));
+    this.changes.show(choices.changes && selection && (runs[selection.panel] ?? runs[0]), choices.step);
+    this.detail.show({
+      runs,
+      metric: view.metric,
+      colors: view.colors,
+      selection: choices.name ? selection : null,
+    });
   }
 
   fold(blocks, fold) {
-    for (const { path } of blocks) this.choices.folded[fold ? "add" : "delete"](path);
-    this.draw();
-  }
-
-  selectCell(cell) {
-    const layer = cell && layerOf(this.data.runs, cell.name, this.data.metric.of_parameters);
-    this.select(cell && { name: cell.name, layer, step: cell.step, panel: cell.panel });
-  }
-
-  select(selection) {
-    this.selection = selection;
-    this.heatmap.select(selection);
-    this.drawSide();
+    const paths = new Set(blocks.map(({ path }) => path));
+    const others = this.choices.folded.filter((path) => !paths.has(path));
+    this.choose({ folded: fold ? [...others, ...paths] : others });
   }
 
   async openFinding(finding) {
     const { layer, step, panel } = finding;
-    const selection = { name: layer, layer, step, panel };
-    this.select(selection);
-    const metric = await evidenceFor(this.data.runs[panel], finding);
-    if (metric && metric !== this.data.metric.name && this.selection === selection)
-      await this.choose({ metric });
-    if (this.selection !== selection || !this.data) return;
-    if (this.view.rowFor(selection) < 0) this.choices.filter = "";
-    for (const path of this.choices.folded) {
-      if (`${layer.split(":")[0]}.`.startsWith(`${path}.`)) this.choices.folded.delete(path);
-    }
-    this.draw();
-    this.heatmap.select(selection);
+    const before = this.choices;
+    const { metric, name, note } = await fetchEvidence(this.data.runs[panel], finding);
+    if (this.choices !== before) return;
+    await this.reveal({ metric: metric ?? before.metric, name: name ?? layer, step, panel, changes: false });
+    replace(this.remark, note).hidden = !note;
+  }
+
+  /** Selects a cell, and undoes whatever would hide it. */
+  async reveal(cell) {
+    const { folded, from, to } = this.choices;
+    const isAround = (path) => `${cell.name.split(":")[0]}.`.startsWith(`${path}.`);
+    const isInZoom = cell.step >= (from ?? -Infinity) && cell.step <= (to ?? Infinity);
+    const zoom = isInZoom ? {} : { from: null, to: null };
+    const gesture = Symbol();
+    await this.choose(
+      { ...cell, ...zoom, difference: false, folded: folded.filter((path) => !isAround(path)) },
+      gesture,
+    );
+    if (!this.data || this.gesture !== gesture) return;
+    if (this.view.rowFor(this.selection) < 0) await this.choose({ filter: "" }, gesture);
+    this.drawSelection();
   }
 
   showNotice(title, advice) {
@@ -186,7 +244,7 @@ export class App {
   }
 
   fail(error) {
-    const retry = html("button", { onclick: () => this.load() }, "Retry");
+    const retry = html("button", { onclick: () => this.load(true) }, "Retry");
     if (this.alert.hidden || this.alert.firstChild.textContent !== error.message) {
       replace(this.alert, html("span", {}, error.message), retry).hidden = false;
     }

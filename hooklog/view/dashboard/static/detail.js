@@ -82,7 +82,11 @@ export class Detail {
       options.find(({ tag }) => tag === this.chosenTag) ??
       options.find(({ name, kind }) => name === selection.name && kind.label === metric.label) ??
       options[0];
-    const labels = options.map(({ tag, name, kind }) => [tag, titleOf(kind, name, selection.layer)]);
+    const labels = options.map(({ tag, name, kind }) => [
+      tag,
+      titleOf(kind, name, selection.layer),
+      kind.meaning,
+    ]);
     setOptions(this.picker, labels, chosen?.tag ?? "");
     this.pickerRow.hidden = !chosen;
     return chosen;
@@ -149,7 +153,7 @@ export class Detail {
         marker: selection.step,
         onPick: (step) => this.onStep(series[0].xs[nearest(series[0].xs, step)]),
       });
-      return figure(title, readings, chart);
+      return figure(title, readings, chart, metric.meaning);
     };
     const figures = metrics.flatMap((metric) => names.flatMap((name) => draw(metric, name)));
     if (figures.length === 0) return html("p", { class: "hint" }, "No curve was recorded under this name.");
@@ -169,11 +173,16 @@ function titleOf(metric, name, layer) {
   return `${ownName(name, layer)}: ${metric.title.toLowerCase().replace("parameter ", "")}`;
 }
 
-function figure(title, notes, chart) {
+function figure(title, notes, chart, meaning) {
   return html(
     "figure",
     {},
-    html("figcaption", {}, html("span", { class: "title", title }, title), notes),
+    html(
+      "figcaption",
+      {},
+      html("span", { class: "title", title: meaning ? `${title}. ${meaning}` : title }, title),
+      notes,
+    ),
     chart,
   );
 }

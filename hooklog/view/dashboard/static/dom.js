@@ -24,13 +24,13 @@ export function replace(element, ...children) {
   return element;
 }
 
-/** Sets a select's [value, label] options. Unchanged ones stay, or a refresh would close an open menu. */
+/** Sets a select's [value, label, title] options. Unchanged ones stay, or a refresh would close an open menu. */
 export function setOptions(select, options, value) {
   const current = [...select.options].map((option) => [option.value, option.textContent]);
-  if (JSON.stringify(current) !== JSON.stringify(options)) {
+  if (JSON.stringify(current) !== JSON.stringify(options.map((option) => option.slice(0, 2)))) {
     replace(
       select,
-      options.map(([key, label]) => html("option", { value: key }, label)),
+      options.map(([key, label, title]) => html("option", { value: key, title }, label)),
     );
   }
   if (select.value !== value) select.value = value;

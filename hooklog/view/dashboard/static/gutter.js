@@ -1,16 +1,28 @@
 // The left side of the heatmap: a bracket for each block, and as many names as there is room for.
 
 import { html, px } from "./dom.js";
-import { clamp, plural } from "./numbers.js";
+import { clamp, formatNumber, plural } from "./numbers.js";
 
 const INDENT = 11;
 const LINE = 13;
 
 const indent = (blocks) => INDENT * blocks.reduce((most, { level }) => Math.max(most, level + 1), 0) + 4;
-const noteOf = (row, classOf) => (row.block ? plural(row.names.length, "row") : (classOf(row.label) ?? ""));
 
-export function gutterWidth({ rows, blocks, classOf }, most) {
-  const widths = rows.map((row) => 6.7 * row.label.length + 5.6 * Math.min(16, noteOf(row, classOf).length));
+/** A folded block names the member that is far from its siblings, whose colour alone may look ordinary. */
+function oddOf(row, { panels }) {
+  const { name, factor } = panels.map(({ folded }) => folded.get(row)?.odd).find(Boolean) ?? {};
+  const amount = name && (factor > 1 ? `×${formatNumber(factor)}` : `÷${formatNumber(1 / factor)}`);
+  return name && `${name.slice(row.label.length + 1) || "itself"} ${amount}`;
+}
+
+const noteOf = (row, view) =>
+  row.block ? (oddOf(row, view) ?? plural(row.names.length, "row")) : (view.classOf(row.label) ?? "");
+
+export function gutterWidth(view, most) {
+  const { rows, blocks } = view;
+  const widths = rows.map(
+    (row) => 6.7 * row.label.length + 5.9 * Math.min(row.block ? 28 : 16, noteOf(row, view).length),
+  );
   return Math.min(most, indent(blocks) + 26 + widths.reduce((a, b) => Math.max(a, b), 40));
 }
 
@@ -40,7 +52,10 @@ export function drawGutter(view, { rowHeight, top, height }, selectedRow, { onFo
   // Where rows are thinner than text, the outermost labels would be cut in half.
   const topOf = (index) =>
     stride > 1 ? clamp((index + 0.5) * rowHeight - LINE / 2, 0, height - LINE) : index * rowHeight - top;
-  const favored = selectedRow < 0 ? [...flagged] : [selectedRow, ...flagged];
+  const odd = [...view.rows.keys()].filter(
+    (index) => view.rows[index].block && oddOf(view.rows[index], view),
+  );
+  const favored = [...(selectedRow < 0 ? [] : [selectedRow]), ...flagged, ...odd];
   const regular = view.rows.map((_, index) => index).filter((index) => index % stride === stride >> 1);
   const labelled = [];
   for (const index of [...favored, ...regular].filter((index) => isVisible(index, index + 1))) {
@@ -56,6 +71,7 @@ export function drawGutter(view, { rowHeight, top, height }, selectedRow, { onFo
         index === selectedRow && "selected",
         flagged.has(index) && "flagged",
         row.block && "folded",
+        row.block && oddOf(row, view) && "odd",
       ];
       return html(
         "div",
@@ -66,7 +82,7 @@ export function drawGutter(view, { rowHeight, top, height }, selectedRow, { onFo
           onclick: () => (row.block ? onFold([row.block], false) : onPickRow(index)),
         },
         html("span", { class: "name" }, html("bdi", {}, row.label)),
-        html("span", { class: "note" }, noteOf(row, view.classOf)),
+        html("span", { class: "note" }, noteOf(row, view)),
       );
     });
   return [brackets, labels];

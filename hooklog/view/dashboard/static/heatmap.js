@@ -1,22 +1,38 @@
 // The heatmap: its layout, and what the mouse and the keys do on it.
 
-import { BORROWED, NONFINITE } from "./api.js";
-import { html, px, replace } from "./dom.js";
+import { stepScale } from "./axis.js";
+import { describeCell } from "./describe.js";
+import { html, px, replace, setOptions } from "./dom.js";
 import { drawGutter, gutterWidth } from "./gutter.js";
-import { clamp, formatValue, nearest, stepTicks } from "./numbers.js";
+import { clamp, nearest, stepTicks } from "./numbers.js";
 import { bandAt, bandOf, bands, gridRows, paint, standout } from "./paint.js";
+import { Strip } from "./strip.js";
+import { zoomByDragging } from "./zoom.js";
 
 const TALL_ROW = 20;
 const TALLEST_ROW = 40;
 const TITLE_HEIGHT = 22;
+const CURVE_MENU = 128;
+const STRIP_GAP = 6;
 const AXIS_HEIGHT = 24;
 const PANEL_GAP = 12;
 const TICK_SPACING = 72;
 
 export class Heatmap {
-  /** `onSelect` gets {name, step, panel} or null; `onFold` gets blocks, and whether to fold them. */
-  constructor({ onSelect, onFold }) {
-    this.onSelect = onSelect;
+  /** `onChoose` gets the choices that changed; `onFold` gets blocks, and whether to fold them. */
+  constructor({ onChoose, onFold, onError }) {
+    this.onChoose = onChoose;
+    this.strip = new Strip({
+      onPick: (step, panel) => onChoose({ name: "", step, panel, changes: true }),
+      onHover: (event, lines) => (event ? this.showTooltip(event, lines) : (this.tooltip.hidden = true)),
+      onError,
+    });
+    this.curve = html("select", {
+      "aria-label": "Curve",
+      onchange: () => onChoose({ curve: this.curve.value }),
+      onkeydown: (event) => event.stopPropagation(),
+    });
+    this.corner = html("div", { class: "corner" }, this.curve);
     this.onFold = (blocks, fold) => {
       // The button that was pressed is about to be redrawn, and would take the focus with it.
       this.element.focus({ preventScroll: true });
@@ -25,7 +41,8 @@ export class Heatmap {
     this.view = null;
     this.selection = null;
     this.gutter = html("div", { class: "gutter" });
-    this.stage = html("div", { class: "stage" });
+    this.panels = html("div", { class: "panels" });
+    this.stage = html("div", { class: "stage" }, html("div", {}, this.corner, this.gutter), this.panels);
     this.spacer = html("div", {}, this.stage);
     this.tooltip = html("div", { class: "tooltip", role: "tooltip", hidden: true });
     this.announcer = html("div", { class: "unseen", role: "status" });
@@ -35,7 +52,8 @@ export class Heatmap {
         class: "heatmap",
         tabindex: 0,
         role: "application",
-        "aria-label": "Layers by step. Arrow keys move, minus folds a block and plus unfolds it.",
+        "aria-label":
+          "Layers by step. Arrow keys move, minus folds a block and plus unfolds it. Enter lists what changed.",
         onkeydown: (event) => this.press(event),
         onscroll: () => this.draw(),
       },
@@ -48,6 +66,7 @@ export class Heatmap {
 
   show(view, selection) {
     [this.view, this.selection] = [view, selection];
+    this.tooltip.hidden = true;
     this.layOut();
   }
 
@@ -61,7 +80,9 @@ export class Heatmap {
       this.element.scrollTop = clamp(this.element.scrollTop, least, row * rowHeight);
       const panel = this.view.panels[selection.panel] ?? this.view.panels[0];
       const cell = this.cellIn(panel, { first: row, end: row + 1 }, this.selectedColumns(panel));
-      this.announcer.textContent = this.describe(panel, cell).join(", ");
+      const isRecorded = this.view.axis.includes(selection.step);
+      const lines = describeCell(this.view, panel, isRecorded ? cell : { ...selection, cell: -1 });
+      this.announcer.textContent = lines.join(", ");
     }
     this.drawSelection();
   }
@@ -69,30 +90,40 @@ export class Heatmap {
   layOut() {
     const { clientWidth, clientHeight } = this.element;
     // A hidden tab has no size; the observer calls again when it gets one.
-    if (!this.view?.rows.length || !clientHeight) return void (this.geometry = null);
-    const { rows, panels, tall } = this.view;
-    const titleHeight = panels.length > 1 ? TITLE_HEIGHT : 0;
+    if (!this.view?.rows.length || !this.view.axis.length || !clientHeight)
+      return void (this.geometry = null);
+    const { rows, panels, tall, axis, curve, curves } = this.view;
+    const stripHeight = curve ? clamp(Math.round(clientHeight / 9), 36, 72) : 0;
+    const titleHeight = (panels[0].title ? TITLE_HEIGHT : 0) + (curve ? stripHeight + STRIP_GAP : 0);
     const room = Math.max(20, clientHeight - titleHeight - AXIS_HEIGHT);
     const rowHeight = clamp(room / rows.length, tall ? TALL_ROW : 0, TALLEST_ROW);
     const fullHeight = rowHeight * rows.length;
     const height = Math.min(room, fullHeight);
-    const left = Math.round(gutterWidth(this.view, clientWidth * 0.36));
+    const left = Math.round(Math.max(curve ? CURVE_MENU : 0, gutterWidth(this.view, clientWidth * 0.36)));
     const width = Math.floor((clientWidth - left - PANEL_GAP * (panels.length - 1)) / panels.length);
-    this.geometry = { rowHeight, width, height, rowBands: bands(rows.length, fullHeight) };
+    this.geometry = { rowHeight, width, height, stripHeight, rowBands: bands(rows.length, fullHeight) };
+    this.steps = stepScale(axis, width);
 
     this.spacer.style.height = px(Math.floor(fullHeight + titleHeight + AXIS_HEIGHT));
-    Object.assign(this.gutter.style, { width: px(left), height: px(height), marginTop: px(titleHeight) });
+    Object.assign(this.gutter.style, { width: px(left), height: px(height) });
+    Object.assign(this.corner.style, { width: px(left), height: px(titleHeight) });
+    setOptions(
+      this.curve,
+      curves.map(({ name, title, meaning }) => [name, title, meaning]),
+      curve?.name ?? "",
+    );
+    Object.assign(this.curve, { hidden: !curve, title: curve?.meaning ?? "" });
     this.surfaces = panels.map((panel, index) => this.makeSurface(panel, index));
     replace(
-      this.stage,
-      this.gutter,
+      this.panels,
       this.surfaces.map(({ element }) => element),
     );
+    if (curve) this.strip.show(this.surfaces, this.view, this.steps, stripHeight);
     this.draw();
   }
 
   makeSurface(panel, index) {
-    const { width, height } = this.geometry;
+    const { width, height, stripHeight } = this.geometry;
     const { steps } = panel.grid;
     const columnBands = bands(steps.length, width);
     const canvas = html("canvas");
@@ -107,26 +138,39 @@ export class Heatmap {
       {
         class: "cells",
         style: { height: px(height) },
-        onclick: (event) => steps.length && this.onSelect({ ...under(event), panel: index }),
-        onmousemove: (event) => steps.length && this.showTooltip(event, this.describe(panel, under(event))),
+        onclick: (event) => this.pick(under(event), index),
+        onmousemove: (event) => this.showTooltip(event, describeCell(this.view, panel, under(event))),
         onmouseleave: () => (this.tooltip.hidden = true),
       },
       canvas,
       overlay,
-      steps.length === 0 && html("p", { class: "absent" }, "This run did not record this metric."),
+      panel.isAbsent && html("p", { class: "absent" }, "This run did not record this metric."),
     );
     const ticks = stepTicks(steps, Math.max(1, Math.floor(width / TICK_SPACING)))
       .map(({ step, column }) => ({ text: String(step), x: ((column + 0.5) * width) / steps.length }))
       .filter(({ text, x }) => x < width - 4 * text.length)
       .map(({ text, x }) => html("span", { style: { left: px(x) } }, text));
+    const strip = html("div", { class: "strip", hidden: !stripHeight, style: { height: px(stripHeight) } });
+    const guide = html("div", { class: "guide", hidden: true });
     const element = html(
       "div",
       { class: `panel run-${index}`, style: { width: px(width), marginLeft: px(index ? PANEL_GAP : 0) } },
-      this.view.panels.length > 1 && html("h3", { class: "run-name" }, panel.run.name),
-      cells,
+      panel.title && html("h3", { class: this.view.isDifference ? "" : "run-name" }, panel.title),
+      html("div", { class: "plots" }, strip, cells, guide),
       html("div", { class: "axis" }, index === 0 && html("b", {}, "step"), ticks),
     );
-    return { element, canvas, overlay, columnBands, panel };
+    zoomByDragging(element, (left, right) =>
+      this.onChoose({
+        from: steps[bandAt(columnBands, left).first],
+        to: steps[bandAt(columnBands, right).end - 1],
+      }),
+    );
+    return { element, canvas, overlay, strip, guide, columnBands, panel };
+  }
+
+  pick({ name, step }, panel, gesture) {
+    // The list of changes belongs to one step, and takes a while to work out.
+    this.onChoose({ name, step, panel, ...(step !== this.selection?.step && { changes: false }) }, gesture);
   }
 
   draw() {
@@ -144,21 +188,35 @@ export class Heatmap {
     const selectedRow = this.selectedRow();
     const actions = { onFold: this.onFold, onPickRow: (row) => this.moveTo(row, (column) => column) };
     replace(this.gutter, drawGutter(this.view, { ...this.geometry, top }, selectedRow, actions));
-    for (const { overlay, panel, columnBands } of this.surfaces) {
-      if (columnBands.length === 0) continue;
+    const { axis } = this.view;
+    const isInSight = (step) => step >= this.steps.first && step <= this.steps.last;
+    for (const { overlay, guide, panel, columnBands } of this.surfaces) {
+      // A step with no column of its own stands between two, and must not be taken for either.
       const box = (kind, row, step) => {
-        const [y, x] = [bandOf(rowBands, row), bandOf(columnBands, nearest(panel.grid.steps, step))];
+        const [column, place] = [axis.indexOf(step), this.steps.x(step)];
+        const [y, x] = [
+          bandOf(rowBands, row),
+          column < 0 ? { from: place, to: place } : bandOf(columnBands, column),
+        ];
         const [width, height] = [px(x.to - x.from), px(y.to - y.from)];
         return html("div", {
           class: kind,
           style: { left: px(x.from), top: px(y.from - top), width, height },
         });
       };
-      const cursor = selectedRow >= 0 && box("cursor", selectedRow, this.selection.step);
+      const step = this.selection?.step;
+      const hasCursor = selectedRow >= 0 && axis.includes(step) && panel.grid.taken.includes(step);
+      guide.hidden = !(this.selection && isInSight(step));
+      if (!guide.hidden) {
+        Object.assign(guide.style, {
+          left: px(this.steps.x(step)),
+          height: hasCursor ? px(this.geometry.stripHeight) : "",
+        });
+      }
       replace(
         overlay,
-        panel.marks.map(({ row, step }) => box("mark", row, step)),
-        cursor,
+        panel.marks.filter(({ step }) => isInSight(step)).map(({ row, step }) => box("mark", row, step)),
+        hasCursor && box("cursor", selectedRow, step),
       );
     }
   }
@@ -167,24 +225,10 @@ export class Heatmap {
   cellIn(panel, rowBand, columns) {
     const { grid } = panel;
     const rows = this.view.rows.slice(rowBand.first, rowBand.end);
-    const cell = standout(panel, this.view.scale, gridRows(grid, rows), columns);
-    if (cell < 0) return { name: rows[0].names[0], step: grid.steps[columns.first], cell };
+    const cell = standout(panel, this.view.scale, gridRows(panel, rows), columns);
+    if (cell < 0) return { name: rows[0].names[0], step: grid.taken[columns.first], cell };
     const width = grid.steps.length;
-    return { name: grid.names[Math.floor(cell / width)], step: grid.steps[cell % width], cell };
-  }
-
-  describe({ grid, shown }, { name, step, cell }) {
-    const { metric, scale, relative } = this.view;
-    const state = grid.states[cell];
-    const lines = [name, `step ${step}`];
-    if (!state) return [...lines, "no value"];
-    const value = formatValue(grid.values[cell], metric);
-    if (!(state & NONFINITE)) lines.push(relative ? `${value} (${scale.format(shown[cell])})` : value);
-    else if (Number.isFinite(grid.values[cell]))
-      lines.push("holds NaN or inf", `${value} over the finite values`);
-    else lines.push(Number.isNaN(grid.values[cell]) ? "NaN or inf" : value);
-    if (state & BORROWED) lines.push("from a nearby step: TensorBoard dropped this one");
-    return lines;
+    return { name: grid.names[Math.floor(cell / width)], step: grid.taken[cell % width], cell };
   }
 
   showTooltip({ clientX, clientY }, lines) {
@@ -209,14 +253,15 @@ export class Heatmap {
 
   moveTo(row, moveColumn) {
     const { panels, rows } = this.view;
-    const hasSteps = (panel) => panel?.grid.steps.length > 0;
+    const hasSteps = (panel) => panel && !panel.isAbsent;
     const index = hasSteps(panels[this.selection?.panel]) ? this.selection.panel : panels.findIndex(hasSteps);
     if (index < 0) return;
     const panel = panels[index];
     const column = clamp(moveColumn(this.selectedColumns(panel).first), 0, panel.grid.steps.length - 1);
     const first = clamp(row, 0, rows.length - 1);
     const cell = this.cellIn(panel, { first, end: first + 1 }, { first: column, end: column + 1 });
-    this.onSelect({ ...cell, panel: index });
+    // The axis's step, or a key could never leave a cell that is several columns wide.
+    this.pick({ name: cell.name, step: panel.grid.steps[column] }, index, "keys");
   }
 
   press(event) {
@@ -242,7 +287,8 @@ export class Heatmap {
       "-": () => this.onFold(around.filter(({ folded }) => !folded).slice(-1), true),
       "+": unfold,
       "=": unfold,
-      Escape: () => this.onSelect(null),
+      Enter: () => this.selection && this.onChoose({ changes: true }),
+      Escape: () => this.onChoose({ step: null }),
     }[event.key];
     if (!action) return;
     event.preventDefault();

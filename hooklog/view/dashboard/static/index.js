@@ -44,7 +44,7 @@ async function keepFresh(app) {
     const started = performance.now();
     const isSeen = !document.hidden && app.element.clientHeight > 0;
     const isIdle = app.element.getAttribute("aria-busy") !== "true";
-    if (isFirst || (app.choices.live && isSeen && isIdle)) await app.load();
+    if (isFirst || (app.live && isSeen && isIdle)) await app.load();
     // TensorBoard often shares a machine with the training, so a large run is refreshed less often.
     const pause = Math.max(REFRESH_MILLISECONDS, 5 * (performance.now() - started));
     await new Promise((resolve) => setTimeout(resolve, pause));

@@ -22,7 +22,12 @@ export function drawLegend(element, { scale, colors, panels }) {
       { class: "ramp" },
       html("i", { style: { background: `linear-gradient(to right, ${colors.stops.join(", ")})` } }),
       ticks.map(({ value, position }) =>
-        html("span", { style: { left: `${100 * position}%` } }, scale.format(value)),
+        html(
+          "span",
+          { style: { left: `${100 * position}%` } },
+          (position < 1e-9 && scale.beyond[0] ? "≤" : position > 1 - 1e-9 && scale.beyond[1] ? "≥" : "") +
+            scale.format(value),
+        ),
       ),
     ),
     scale.position(0) < 0 &&
@@ -31,6 +36,6 @@ export function drawLegend(element, { scale, colors, panels }) {
     swatch("nonfinite", "NaN or inf", colors.nonfinite),
     swatch("missing", "no value"),
     panels.some(({ marks }) => marks.length) && swatch("mark", "finding"),
-    html("span", { class: "keys" }, "arrows move · − + fold · / filter"),
+    html("span", { class: "keys" }, "drag zooms · arrows move · − + fold"),
   );
 }

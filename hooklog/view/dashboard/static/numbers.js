@@ -32,6 +32,10 @@ export function extent(values, keep = () => true) {
   return low <= high ? [low, high] : null;
 }
 
+export function median(values) {
+  return Float64Array.from(values).sort()[values.length >> 1];
+}
+
 export function linearTicks(low, high, most) {
   if (!(high > low)) return [low];
   const decade = 10 ** Math.floor(Math.log10((high - low) / most));

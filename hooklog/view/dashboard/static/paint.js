@@ -21,9 +21,10 @@ export function bands(count, length) {
 export const bandAt = (all, place) => all.find(({ to }) => place < to) ?? all.at(-1);
 export const bandOf = (all, index) => all.find(({ end }) => index < end);
 
-/** The rows of a run's grid that lie behind some rows of the heatmap. */
-export function gridRows(grid, rows) {
-  return rows.flatMap((row) => row.names.flatMap((name) => grid.rowOf.get(name) ?? []));
+/** For each of some rows of the heatmap, where its cells start in a run's grid, or a folded block's chosen cells. */
+export function gridRows({ grid, folded }, rows) {
+  const start = (name) => (grid.rowOf.has(name) ? [grid.rowOf.get(name) * grid.steps.length] : []);
+  return rows.flatMap((row) => (row.block ? [folded.get(row).cells] : start(row.label)));
 }
 
 /**
@@ -34,7 +35,7 @@ export function standout({ grid, shown }, scale, rows, { first, end }) {
   let [low, high] = [-1, -1];
   for (let column = first; column < end; column++) {
     for (const row of rows) {
-      const cell = row * grid.steps.length + column;
+      const cell = typeof row === "number" ? row + column : row[column];
       if (grid.states[cell] & NONFINITE) return cell;
       if (!grid.states[cell]) continue;
       if (low < 0 || shown[cell] < shown[low]) low = cell;
@@ -42,7 +43,7 @@ export function standout({ grid, shown }, scale, rows, { first, end }) {
     }
   }
   if (low === high) return low;
-  const distance = (cell) => Math.abs(scale.position(shown[cell]) - scale.typical);
+  const distance = (cell) => Math.abs(scale.reach(shown[cell]) - scale.typical);
   return distance(low) > distance(high) ? low : high;
 }
 
@@ -59,7 +60,7 @@ export function paint(canvas, panel, { rows, scale, colors }, { rowBands, column
 
   for (const band of rowBands) {
     if (band.to <= top || band.from >= top + height) continue;
-    const members = gridRows(panel.grid, rows.slice(band.first, band.end));
+    const members = gridRows(panel, rows.slice(band.first, band.end));
     const [from, to] = [band.from, band.to].map((edge) => clamp(device(edge - top), 0, image.height));
     for (const columns of columnBands) {
       const cell = standout(panel, scale, members, columns);

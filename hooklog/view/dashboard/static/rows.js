@@ -13,6 +13,9 @@ export function mergeNames(lists) {
   }, []);
 }
 
+/** A glob, `re:` or `type:`, as the include option takes them. The server matches those with include's own code. */
+export const isPattern = (filter) => /^\s*(re|type):|[*?[]/.test(filter);
+
 /** The names in which, or in whose class, every word of the filter occurs. */
 export function filterNames(names, filter, classOf) {
   const words = filter.toLowerCase().split(/\s+/).filter(Boolean);

@@ -1,7 +1,7 @@
-// From values to colours. figure.py follows the same rules.
+// From values to colours. heatmap.py follows the same rules.
 
 import { NONFINITE } from "./api.js";
-import { extent, formatNumber, formatValue, linearTicks, logTicks } from "./numbers.js";
+import { clamp, extent, formatNumber, formatValue, linearTicks, logTicks, median } from "./numbers.js";
 
 export const defaultScale = (metric) => (metric.kind === "share" ? "linear" : "log");
 
@@ -28,12 +28,36 @@ export function shownValues(grid, names, metric, relative) {
   return shown;
 }
 
-/** One scale for all `tables`. Its `position` runs from 0 to 1, and is below 0 for a zero on a log scale. */
-export function makeScale(tables, metric, isLog, relative) {
-  const span = (keep) => extent(tables.flatMap((table) => extent(table, keep) ?? []));
+const CLIPPED_SHARE = 0.02;
+
+/**
+ * One scale for all `tables`. Its `position` runs from 0 to 1, and is below 0 for a zero on a log scale.
+ * `reach` is the same without the clipping. The user may set `low` and `high`, or ask to `clip` outliers.
+ */
+export function makeScale(tables, metric, isLog, relative, { clip, low, high }) {
   const sample = sampleOf(tables);
+  const isPositive = isLog && (metric.kind === "magnitude" || (metric.kind === "share" && !relative));
+  const sorted = Float64Array.from(clip ? sample.filter((value) => !isPositive || value > 0) : []).sort();
+  const cut = Math.min(Math.ceil(CLIPPED_SHARE * sorted.length), (sorted.length - 1) >> 1);
+  const usable = (limit) => (limit !== null && (!isPositive || limit > 0) ? limit : undefined);
+  [low, high] = [usable(low), usable(high)];
+  if (low >= high) low = undefined;
+  const whole = (keep) => extent(tables.flatMap((table) => extent(table, keep) ?? []));
+  const span = (keep) => {
+    const found = whole(keep);
+    const ends = found && [low ?? sorted[cut] ?? found[0], high ?? sorted.at(-1 - cut) ?? found[1]];
+    return ends && [Math.min(...ends), Math.max(...ends)];
+  };
+  const chosen = chooseScale(span, sample, metric, isLog, relative, { low, high, clip });
+  const isZero = (value) => isPositive && value === 0;
+  const isClipped = clip || low !== undefined || high !== undefined;
   const scale = {
-    ...chooseScale(span, sample, metric, isLog, relative),
+    ...chosen,
+    reach: (value) => (isZero(value) ? -1 : chosen.position(value)),
+    position: (value) => (isZero(value) ? -1 : clamp(chosen.position(value), 0, 1)),
+    beyond: ((isClipped && whole((value) => !isZero(value))) || []).map(
+      (value, end) => (chosen.position(value) - end) * (end ? 1 : -1) > 1e-9,
+    ),
     format(value) {
       if (!relative) return formatValue(value, metric);
       if (metric.kind === "magnitude") return `×${formatNumber(value)}`;
@@ -43,17 +67,19 @@ export function makeScale(tables, metric, isLog, relative) {
   return { ...scale, typical: sample.length ? scale.position(median(sample)) : 0.5 };
 }
 
-function chooseScale(span, sample, metric, isLog, relative) {
+function chooseScale(span, sample, metric, isLog, relative, limits) {
   if (relative && metric.kind === "magnitude") {
     const [low, high] = span((value) => value > 0) ?? [1, 1];
     // At least a factor of two, so that noise in a steady run stays pale.
-    const reach = Math.max(2, high, isLog ? 1 / low : 0);
+    const reach = limits.high > 1 ? limits.high : Math.max(2, high, isLog ? 1 / low : 0);
     if (isLog) return { ...logScale(1 / reach, reach), ticks: [1 / reach, 1, reach], diverging: true };
     const position = (value) => (value < 1 ? value / 2 : 0.5 + (value - 1) / (reach - 1) / 2);
     return { position, ticks: [0, 1, reach], diverging: true };
   }
   if (relative || metric.kind === "signed") {
-    const reach = Math.max(metric.kind === "share" ? 0.1 : 0, ...(span() ?? []).map(Math.abs)) || 1;
+    // The middle stays at zero, so one given end sets both.
+    const given = Math.max(Math.abs(limits.low ?? 0), Math.abs(limits.high ?? 0));
+    const reach = given || Math.max(metric.kind === "share" ? 0.1 : 0, ...(span() ?? []).map(Math.abs)) || 1;
     const knee = Math.min(median(sample.filter(Boolean).map(Math.abs)) ?? reach, reach / 10);
     // asinh is a logarithm that passes smoothly through zero.
     const bend = isLog ? (value) => Math.asinh(value / knee) : (value) => value;
@@ -64,13 +90,15 @@ function chooseScale(span, sample, metric, isLog, relative) {
   }
   const [low, high] = span((value) => value > 0) ?? [1, 1];
   if (isLog) return low === high ? logScale(low / 2, high * 2) : logScale(low, high);
-  const top = metric.kind === "share" ? 1 : high;
-  return { position: (value) => Math.max(0, value / top), ticks: [...linearTicks(0, top, 5), top] };
+  const top = (metric.kind === "share" && !limits.clip ? (limits.high ?? 1) : high) || 1;
+  const bottom = limits.low < top ? limits.low : 0;
+  const ticks = [bottom, ...linearTicks(bottom, top, 5), top];
+  return { position: (value) => (value - bottom) / (top - bottom), ticks };
 }
 
 function logScale(low, high) {
   const [from, to] = [Math.log(low), Math.log(high)];
-  const position = (value) => (value > 0 ? Math.max(0, (Math.log(value) - from) / (to - from)) : -1);
+  const position = (value) => (Math.log(value) - from) / (to - from);
   return { position, ticks: [low, ...logTicks(low, high, 5), high] };
 }
 
@@ -81,10 +109,6 @@ function sampleOf(tables) {
     const drawn = table.length > 5000 ? Array.from({ length: 5000 }, spread) : [...table];
     return drawn.filter(Number.isFinite);
   });
-}
-
-function median(values) {
-  return Float64Array.from(values).sort()[values.length >> 1];
 }
 
 const channels = (hex) => [1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16));

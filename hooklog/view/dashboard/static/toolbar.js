@@ -5,26 +5,23 @@ import { innermostOpen } from "./rows.js";
 
 export class Toolbar {
   /** `onChoose` gets the choices that changed; `onFold` gets blocks, and whether to fold them. */
-  constructor({ onChoose, onFold }) {
+  constructor({ onChoose, onFold, onLive }) {
     const select = (key) => html("select", { id: key, onchange: () => onChoose({ [key]: this[key].value }) });
     const field = (label, control) =>
       html("div", { class: "field" }, html("label", { for: control.id }, label), control);
-    const toggle = (key, label, title, checked = false) => {
-      const onchange = ({ target }) => onChoose({ [key]: target.checked });
-      return html(
-        "label",
-        { class: "toggle", title },
-        html("input", { type: "checkbox", checked, onchange }),
-        label,
-      );
+    this.boxes = {};
+    const toggle = (key, label, title, onchange = ({ target }) => onChoose({ [key]: target.checked })) => {
+      this.boxes[key] = html("input", { type: "checkbox", checked: key === "live", onchange });
+      return html("label", { class: "toggle", title }, this.boxes[key], label);
     };
     [this.run, this.other, this.metric, this.scale] = ["run", "other", "metric", "scale"].map(select);
     this.filter = html("input", {
       id: "filter",
       type: "search",
-      placeholder: "name or class",
+      placeholder: "name or pattern",
+      title: "Words in a name or class, or a pattern as for include: blocks.*.attn, type:Linear, re:fc\\d",
       spellcheck: "false",
-      oninput: () => onChoose({ filter: this.filter.value }),
+      oninput: () => onChoose({ filter: this.filter.value }, "typing"),
     });
     this.blocks = [];
     const fold = () => onFold(innermostOpen(this.blocks), true);
@@ -40,26 +37,44 @@ export class Toolbar {
       { class: "toolbar" },
       field("Run", this.run),
       field("Compare with", this.other),
+      toggle(
+        "difference",
+        "Difference",
+        "Show the second run against the first, at the steps that both sampled",
+      ),
       field("Metric", this.metric),
       field("Scale", this.scale),
       field("Filter", this.filter),
       html("div", { class: "pair" }, this.fold, this.unfold),
       toggle("relative", "Relative to start", "Show each row against its own first value"),
       toggle("tall", "Tall rows", "Give every row a label, and scroll"),
-      toggle("live", "Live", "Follow training as it goes on", true),
+      toggle("live", "Live", "Follow training as it goes on", ({ target }) => onLive(target.checked)),
     );
   }
 
   showRuns(names, { run, other }) {
-    const options = names.map((name) => [name, name]);
+    const gone = [...new Set([run, other])].filter((name) => name && !names.includes(name));
+    const options = [
+      ...names.map((name) => [name, name]),
+      ...gone.map((name) => [name, `${name} (not here)`]),
+    ];
     setOptions(this.run, options, run);
-    setOptions(this.other, [["", "none"], ...options.filter(([name]) => name !== run)], other);
+    setOptions(
+      this.other,
+      [["", "none"], ...options.filter(([name]) => name !== run)],
+      other === run ? "" : other,
+    );
+    this.boxes.difference.parentElement.hidden = !other || other === run;
   }
 
-  showView(metrics, view, filter) {
+  showView(metrics, view, choices) {
+    const { filter } = choices;
+    for (const key of ["relative", "difference", "tall"]) this.boxes[key].checked = choices[key];
+    this.boxes.relative.disabled = view.isDifference;
+    this.metric.title = view.metric.meaning;
     setOptions(
       this.metric,
-      metrics.map(({ name, title }) => [name, title]),
+      metrics.map(({ name, title, meaning }) => [name, title, meaning]),
       view.metric.name,
     );
     setOptions(

@@ -1,18 +1,27 @@
 // Everything that the heatmap shows, worked out from the loaded runs and the user's choices.
 
+import { difference, mergeSteps, onAxis, zoomed } from "./axis.js";
 import { filterNames, foldRows, mergeNames } from "./rows.js";
 import { defaultScale, makeScale, shownValues } from "./scale.js";
+import { foldedCells } from "./siblings.js";
 
 export function layerOf(runs, name, isParameter) {
   const owner = isParameter && runs.find((run) => run.parameters.has(name));
   return owner ? owner.parameters.get(name).layer : name;
 }
 
-export function makeView({ runs, grids, metric, palette }, choices, theme) {
+/** `matches` are the layers and parameters that a pattern in the filter selects, or null for plain words. */
+export function makeView({ runs, grids, metric, palette }, choices, matches, theme) {
   const owner = (name) => layerOf(runs, name, metric.of_parameters);
-  const classOf = (name) => runs.map((run) => run.layers.get(owner(name))?.class_name).find(Boolean);
-  const names = filterNames(mergeNames(grids.map((grid) => grid.names)), choices.filter, classOf);
-  const { rows, blocks } = foldRows(names, choices.folded);
+  const classOf = (name) =>
+    runs.map((run) => run.layers.get(layerOf(runs, name, true))?.class_name).find(Boolean);
+  const kept = (lists, { of_parameters }) => {
+    const matched = matches?.[of_parameters ? "parameters" : "layers"];
+    const all = mergeNames(lists.map(({ names }) => names));
+    return matched ? all.filter((name) => matched.has(name)) : filterNames(all, choices.filter, classOf);
+  };
+  const names = kept(grids, metric);
+  const { rows, blocks } = foldRows(names, new Set(choices.folded));
 
   // A selection or finding keeps its place when the rows change from layers to parameters and back.
   const [byName, byLayer] = [new Map(), new Map()];
@@ -23,24 +32,40 @@ export function makeView({ runs, grids, metric, palette }, choices, theme) {
     }
   });
   const rowFor = ({ name, layer }) => byName.get(name) ?? byLayer.get(layer) ?? -1;
-
-  const panels = runs.map((run, index) => ({
-    run,
-    grid: grids[index],
-    shown: shownValues(grids[index], names, metric, choices.relative),
-    marks: run.findings
+  const marksOf = (run) =>
+    run.findings
       .map(({ layer, step }) => ({ row: rowFor({ name: layer, layer }), step }))
-      .filter(({ row }) => row >= 0),
+      .filter(({ row }) => row >= 0);
+
+  const isDifference = choices.difference && runs.length > 1;
+  const relative = choices.relative && !isDifference;
+  const allSteps = mergeSteps(grids, isDifference);
+  const axis = zoomed(allSteps, choices.from, choices.to);
+  let panels = runs.map((run, index) => ({
+    title: runs.length > 1 && run.name,
+    ...onAxis(grids[index], shownValues(grids[index], names, metric, relative), axis),
+    isAbsent: grids[index].steps.length === 0,
+    marks: marksOf(run),
   }));
-  const isLog = (choices.scale ?? defaultScale(metric)) === "log";
-  const scale = makeScale(
-    panels.map(({ shown }) => shown),
-    metric,
-    isLog,
-    choices.relative,
-  );
+  if (isDifference) {
+    const title = `${runs[1].name} ${metric.kind === "magnitude" ? "÷" : "−"} ${runs[0].name}`;
+    panels = [
+      { title, ...difference(panels[0].grid, panels[1].grid, names, metric), marks: runs.flatMap(marksOf) },
+    ];
+  }
+
+  const isLog = (choices.scale || defaultScale(metric)) !== "linear";
+  const tables = panels.map(({ shown }) => shown);
+  const scale = makeScale(tables, metric, isLog, relative || isDifference, choices);
+  for (const panel of panels) panel.folded = foldedCells(panel, { rows, names, scale, metric });
   const stops = scale.diverging ? palette.diverging[theme.name] : palette.sequential;
   const colors = { ...palette, stops, page: theme.page };
-  const { relative, tall } = choices;
-  return { metric, names, rows, blocks, panels, scale, isLog, colors, relative, tall, classOf, rowFor };
+  const curves = [
+    ...new Map(runs.flatMap((run) => run.overview).map((entry) => [entry.name, entry])).values(),
+  ];
+  const curve =
+    curves.find(({ name }) => name === choices.curve) ??
+    curves.find(({ when, name }) => when === "sample" || name === "loss");
+  const parts = { runs, metric, names, rows, blocks, axis, panels, scale, colors, curves, curve };
+  return { ...parts, isLog, isDifference, relative, tall: choices.tall, classOf, rowFor, kept };
 }

@@ -1,0 +1,67 @@
+// Keeps the view in the page's address, so that a reload, a link and Back all lead to it.
+// The address is TensorBoard's. It keeps keys that it does not know after the `#`, and drops those after a `?`.
+
+const KEY = "layers.";
+
+const DEFAULTS = Object.freeze({
+  run: "",
+  other: "",
+  metric: "",
+  scale: "",
+  curve: "",
+  filter: "",
+  relative: false,
+  difference: false,
+  tall: false,
+  clip: false,
+  low: null,
+  high: null,
+  from: null,
+  to: null,
+  folded: [],
+  // The selection. A click on the loss selects a step alone, and asks for the changes at it.
+  name: "",
+  step: null,
+  panel: 0,
+  changes: false,
+});
+
+const host = window.frameElement?.ownerDocument.defaultView ?? window;
+const parts = () => host.location.hash.slice(1).split("&").filter(Boolean);
+
+export function readAddress() {
+  const given = new URLSearchParams(parts().join("&"));
+  const parse = (key, fallback) => {
+    const text = given.get(KEY + key);
+    if (Array.isArray(fallback)) return given.getAll(KEY + key);
+    if (text === null || typeof fallback === "string") return text ?? fallback;
+    if (typeof fallback === "boolean") return text === "true";
+    return text !== "" && Number.isFinite(Number(text)) ? Number(text) : fallback;
+  };
+  const choices = Object.fromEntries(
+    Object.entries(DEFAULTS).map(([key, value]) => [key, parse(key, value)]),
+  );
+  return { ...choices, step: choices.step === null ? null : Math.round(choices.step) };
+}
+
+/** `isNew` makes an entry that Back returns from. */
+export function writeAddress(choices, isNew) {
+  const own = Object.entries(DEFAULTS).flatMap(([key, fallback]) =>
+    choices[key] === fallback
+      ? []
+      : [choices[key]].flat().map((value) => `${KEY}${key}=${encodeURIComponent(value)}`),
+  );
+  const hash = `#${[...parts().filter((part) => !part.startsWith(KEY)), ...own].join("&")}`;
+  if (hash === host.location.hash) return;
+  const { pathname, search } = host.location;
+  try {
+    host.history[isNew ? "pushState" : "replaceState"](host.history.state, "", pathname + search + hash);
+  } catch {
+    // A browser refuses more than about a hundred changes in ten seconds, which a held key can reach.
+  }
+}
+
+export function onAddressChange(listener) {
+  host.addEventListener("popstate", listener);
+  window.addEventListener("pagehide", () => host.removeEventListener("popstate", listener));
+}

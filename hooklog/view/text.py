@@ -1,0 +1,121 @@
+"""Numbers, names, tables and sparklines for a terminal."""
+
+import math
+import textwrap
+import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
+
+from hooklog import tags
+from hooklog.metrics import Metric
+from hooklog.view.grid import Points, Steps
+
+WIDTH, HEIGHT = 120, 60
+_BARS = "▁▂▃▄▅▆▇█"
+# For a terminal or a pipe that cannot encode them. Each stand-in is one column wide too.
+TO_ASCII = str.maketrans(f"{_BARS}…×÷", "_.-=+*#@~x/")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def figure(metric: Metric, value: float | None, digits: int = 3) -> str:
+    if value is None:
+        return "-"
+    if metric.base == tags.ACTIVATION_NONFINITE:
+        return f"{value:.0f}"
+    return f"{value:.{max(0, digits - 3)}%}" if metric.kind == "share" else f"{value:.{digits}g}"
+
+
+def factor(value: float, usual: float) -> str:
+    if not value or not usual:
+        return "from 0" if value else "to 0"
+    return f"×{value / usual:.3g}" if value >= usual else f"÷{usual / value:.3g}"
+
+
+def for_json(value: object) -> object:
+    """JSON has no NaN or inf, and null already means "not recorded"."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def printable(text: str) -> str:
+    """A name must not break the table or send commands to the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def width_of(text: str) -> int:
+    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(one) in "WF") for one in text)
+
+
+def shortened(name: str, most: int) -> str:
+    """The end of a long name tells layers apart, so the start is what gets cut."""
+    name = printable(name)
+    if width_of(name) <= most:
+        return name
+    name = name[-most:]
+    while width_of(name) >= most:
+        name = name[1:]
+    return f"…{name}"
+
+
+def clipped(line: str, most: int = WIDTH) -> str:
+    return shortened(printable(line)[::-1], most)[::-1]
+
+
+def wrapped(message: str, indent: str = "") -> list[str]:
+    return textwrap.wrap(printable(message), WIDTH, initial_indent=indent, subsequent_indent=indent)
+
+
+def table(cells: Sequence[Sequence[str]], left: int, name_column: int | None = None) -> list[str]:
+    """The first `left` columns stand left. Names are shortened to fit the screen, if their column is given."""
+    rows = [list(map(printable, row)) for row in cells]
+    widths = [max(map(width_of, column)) for column in zip(*rows)]
+    if name_column is not None and (excess := sum(widths) + 2 * (len(widths) - 1) - WIDTH) > 0:
+        widths[name_column] = max(12, widths[name_column] - excess)
+        # Names that share their start lose the same part of it, and so stay aligned.
+        longest = max((row[name_column] for row in rows), key=width_of)
+        head = longest[: longest.find(".", width_of(longest) - widths[name_column]) + 1]
+        for row in rows:
+            name = f"…{row[name_column].removeprefix(head)}" if head and row[name_column].startswith(head) else None
+            row[name_column] = shortened(name or row[name_column], widths[name_column])
+        widths[name_column] = max(width_of(row[name_column]) for row in rows)
+
+    def padded(column: int, cell: str) -> str:
+        gap = " " * (widths[column] - width_of(cell))
+        return cell + gap if column < left else gap + cell
+
+    return ["  ".join(padded(*entry) for entry in enumerate(row)).rstrip() for row in rows]
+
+
+def cut_to(lines: list[str], most: int | None, rest: str) -> list[str]:
+    """`rest` says what stands for the others, with `{}` for their number."""
+    if most is None or len(lines) <= most:
+        return lines
+    return [*lines[: most - 1], rest.format(len(lines) - most + 1)]
+
+
+def sparkline(points: Points, first: int, last: int, width: int) -> str:
+    """A place shows its least typical value, since a mean would hide a spike. `!` is NaN or inf."""
+    steps, values = points
+    finite = np.isfinite(values)
+    is_log = finite.any() and values[finite].min() > 0 and values[finite].max() > 30 * values[finite].min()
+    with np.errstate(invalid="ignore", divide="ignore"):
+        heights = np.log(values) if is_log else values
+    low, high = (heights[finite].min(), heights[finite].max()) if finite.any() else (0, 0)
+    places, line = place_of(steps, first, last, width), [" "] * width
+    for place in np.unique(places):
+        own = heights[places.searchsorted(place) : places.searchsorted(place, "right")]
+        if np.isfinite(own).all():
+            height = own[np.abs(own - np.median(own)).argmax()] if len(own) > 2 else own.max()
+            bar = _BARS[round((height - low) / (high - low) * (len(_BARS) - 1)) if high > low else 0]
+        else:
+            bar = "!"
+        end = places[-1] + 1
+        line[place:end] = bar * (end - place)  # a sample stands until the next
+    return "".join(line)
+
+
+def place_of(steps: Steps, first: int, last: int, width: int) -> Steps:
+    return ((steps - first) / max(1, last - first) * (width - 1)).round().astype(np.int64)
