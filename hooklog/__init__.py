@@ -6,8 +6,8 @@ Importing hooklog imports neither torch nor Lightning: the names that need them 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from hooklog.documents import Finding
 from hooklog.errors import ConfigError, HookLogError, HookLogWarning, RunError
+from hooklog.schema.documents import Finding
 from hooklog.taps import tap
 from hooklog.version import VERSION as __version__
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from typing_extensions import Unpack
 
 from hooklog.config import Options, checks, refuse_unknown, resolve
-from hooklog.core import topology
-from hooklog.core.selection import Selection, unwrap
-from hooklog.core.stepper import MAX_BACKWARDS_WITHOUT_STEP, Ends
+from hooklog.core.model import topology
+from hooklog.core.model.selection import Selection, unwrap
+from hooklog.core.steps.stepper import MAX_BACKWARDS_WITHOUT_STEP, StepEnd
 from hooklog.session import Steps
 from hooklog.trainers import TrainerAdapter
 from hooklog.watcher import is_enabled
@@ -74,7 +74,7 @@ class HookLogCallback(TrainerAdapter, Callback):
         every = interval if self.config.every_is_default and interval else self.config.every
         # Lightning logs at steps 49, 99, ... Samples go there wherever that puts a loss beside each of them.
         shift = int(interval > 1 and every % interval == 0)
-        steps = Steps(Ends.TRAINER, every=every, shift=shift, in_training_step=_training_step_test(pl_module))
+        steps = Steps(StepEnd.TRAINER, every=every, shift=shift, in_training_step=_training_step_test(pl_module))
         if _logged_step(trainer):
             self._go_on()
         self._open(pl_module, lambda: _writer_of(trainer), steps, trainer.optimizers)

@@ -5,18 +5,19 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from hooklog import tags
 from hooklog.config import Config, Thresholds
-from hooklog.core import internals, topology
-from hooklog.documents import Finding
-from hooklog.figures.records import Snapshot
-from hooklog.figures.reduction import reduce
+from hooklog.core import internals
+from hooklog.core.model import topology
 from hooklog.findings.flight import FlightLog
 from hooklog.problems import Problems
 from hooklog.publish.exchange import Exchange
 from hooklog.publish.publisher import Publisher
 from hooklog.publish.sink import Sink
 from hooklog.publish.worker import Worker
+from hooklog.schema import tags
+from hooklog.schema.documents import Finding
+from hooklog.stats.records import Snapshot
+from hooklog.stats.reduction import reduce
 
 # The n-th watcher of a kind on one rank talks to the n-th on the others.
 _watchers_made: Counter[str] = Counter()

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from hooklog.config import ConfigSource, checks, refuse_unknown, resolve
-from hooklog.core.stepper import Ends
+from hooklog.core.steps.stepper import StepEnd
 from hooklog.session import Session, Steps
 from hooklog.watcher import Watcher, is_enabled
 
@@ -49,7 +49,7 @@ def watch(
     if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
         raise checks.refuse("scaler", scaler, "a torch.amp.GradScaler")
     by_hand = checks.flag("manual_step", manual_step)
-    steps = Steps(Ends.USER if by_hand else Ends.OPTIMIZER, _first_step(step), step if callable(step) else None)
+    steps = Steps(StepEnd.USER if by_hand else StepEnd.OPTIMIZER, _first_step(step), step if callable(step) else None)
     if not is_enabled(settings):
         return Watcher(None)
     active_scaler = scaler if scaler is not None and scaler.is_enabled() else None

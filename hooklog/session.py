@@ -15,18 +15,20 @@ from torch import nn
 
 from hooklog import lifetime
 from hooklog.config import Config
-from hooklog.core import internals, topology, updates
-from hooklog.core.recorder import Recorder
-from hooklog.core.schedule import Schedule
-from hooklog.core.selection import unwrap
-from hooklog.core.stepper import Ends, Stepper
-from hooklog.core.updates import Update
-from hooklog.documents import Finding
+from hooklog.core import internals
+from hooklog.core.model import topology
+from hooklog.core.model.selection import unwrap
+from hooklog.core.steps import updates
+from hooklog.core.steps.recorder import Recorder
+from hooklog.core.steps.schedule import Schedule
+from hooklog.core.steps.stepper import StepEnd, Stepper
+from hooklog.core.steps.updates import Update
 from hooklog.errors import ConfigError
 from hooklog.outlet import Outlet
 from hooklog.problems import Problems
 from hooklog.publish.sink import check_destination
 from hooklog.publish.worker import is_background
+from hooklog.schema.documents import Finding
 
 STATE_VERSION = 1
 # By model. Watching one again, into the same folder, goes on with its steps.
@@ -37,7 +39,7 @@ _latest: "weakref.WeakValueDictionary[int, Session]" = weakref.WeakValueDictiona
 class Steps:
     """How an adapter's steps are ended and numbered."""
 
-    ends: Ends
+    ends: StepEnd
     first: int = 0
     counter: Callable[[], int] | None = None
     every: int | None = None
@@ -62,8 +64,8 @@ class Session:
         self.problems = problems = Problems(config.strict)
         self._recorder = Recorder(model, config, problems, optimizers)
         self._recorder.scaler = scaler
-        self._shield = self._recorder.tools.shield
-        self._run = self._shield.run
+        self._guard = self._recorder.tools.guard
+        self._run = self._guard.run
         self.selection = self._recorder.tools.selection
         model = unwrap(model)
         self._schedule = Schedule(config, self._seconds_spent, steps.every or config.every, steps.shift)
@@ -84,7 +86,7 @@ class Session:
         lifetime.begin(model, self)
         self._recorder.start()
         updates.listen(self)
-        if steps.ends is not Ends.TRAINER:
+        if steps.ends is not StepEnd.TRAINER:
             self.begin_step(steps.first)
             if earlier is not None and replaces and not steps.first and steps.counter is None:
                 self.load_state_dict(earlier.state_dict())
@@ -148,7 +150,7 @@ class Session:
         self._step_is_open = False
         if self._may_overwrite:
             self._may_overwrite = False
-            if self.step == (self._steps.first if self._steps.ends is Ends.TRAINER else 0):
+            if self.step == (self._steps.first if self._steps.ends is StepEnd.TRAINER else 0):
                 self.problems.warn(
                     "overwrite",
                     f"{self.outlet.log_dir} already holds steps, and this run starts from {self.step}, so "
@@ -184,7 +186,7 @@ class Session:
 
     def _seconds_spent(self) -> float | None:
         # Work that is still queued has not been paid for yet.
-        return None if self.outlet.backlog_bytes else self._shield.seconds + self.outlet.seconds
+        return None if self.outlet.backlog_bytes else self._guard.seconds + self.outlet.seconds
 
     def scaler_unscales(self, scaler: Any) -> None:
         if not (self._stepper.is_idle or internals.is_capturing()):
@@ -207,7 +209,7 @@ class Session:
     def sample_next(self) -> None:
         if not self.is_open or (self._stepper.is_sampling and not self._stepper.is_recording):
             return
-        if self._steps.ends is Ends.TRAINER or self._stepper.is_sampling or self._has_had_a_backward():
+        if self._steps.ends is StepEnd.TRAINER or self._stepper.is_sampling or self._has_had_a_backward():
             self._schedule.requested = True
         else:
             self._run("attaching hooks", self._stepper.sample_now)
@@ -267,7 +269,7 @@ class Session:
         publisher = self.outlet.publisher
         publisher.dropped, publisher.overflows = state["dropped_steps"], state["overflow_steps"]
         publisher.findings[:] = loaded = [Finding(**fields) for fields in state["findings"]]
-        if self.is_open and self._steps.ends is not Ends.TRAINER:
+        if self.is_open and self._steps.ends is not StepEnd.TRAINER:
             self._run("dropping a sample", self._stepper.discard)
             self._schedule.restart()
             self._step_is_open = False
@@ -288,7 +290,7 @@ class Session:
         """`unattended` is for exit and the collector, where no function of the user's should run."""
         if not self.is_open:
             return
-        if self._shield.postpone(partial(self.close, unattended)):
+        if self._guard.postpone(partial(self.close, unattended)):
             # A signal handler may end the process without returning.
             self.outlet.flush()
             return
@@ -313,7 +315,7 @@ class Session:
     def _detach(self, tidy: bool, has_waited: bool = False) -> None:
         updates.stop_listening(self, tidy)
         lifetime.end(self, has_waited or not is_background())
-        self._shield.is_shut = True
+        self._guard.is_shut = True
         self._stepper.abandon()
         self._recorder.stop()
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from hooklog.config import Config
-from hooklog.documents import Finding
+from hooklog.schema.documents import Finding
 from hooklog.session import Session, Steps
 from hooklog.watcher import Watcher, check_state, is_enabled
 

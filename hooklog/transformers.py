@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from hooklog.config import refuse_unknown, resolve
-from hooklog.core import topology
-from hooklog.core.stepper import Ends
+from hooklog.core.model import topology
+from hooklog.core.steps.stepper import StepEnd
 from hooklog.publish.folders import announced_run_folder
 from hooklog.session import Steps
 from hooklog.trainers import TrainerAdapter
@@ -49,7 +49,7 @@ class HookLogCallback(TrainerAdapter, TrainerCallback):
         self._open(
             kwargs["model"],
             lambda: writer or _folder(args, resumed),
-            Steps(Ends.TRAINER, first=1, every=every),
+            Steps(StepEnd.TRAINER, first=1, every=every),
             optimizers,
         )
 

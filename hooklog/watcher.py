@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from hooklog.config import Config, checks
 from hooklog.core import internals
-from hooklog.documents import Finding
 from hooklog.errors import ConfigError
+from hooklog.schema.documents import Finding
 from hooklog.session import STATE_VERSION, Session
 
 Listener = TypeVar("Listener", bound=Callable[[Finding], object])

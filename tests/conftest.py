@@ -4,7 +4,7 @@ pytest.register_assert_rewrite("support", "cases")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--rehearse", action="store_true", help="with no GPU, run tests/test_gpu.py on the CPU")
+    parser.addoption("--rehearse", action="store_true", help="with no GPU, run test_gpu.py on the CPU")
 
 
 def pytest_collection_modifyitems(items):
@@ -32,7 +32,7 @@ def isolated(tmp_path, monkeypatch):
 def either_build(request, monkeypatch):
     """hooklog as it installs with a C compiler, and without one."""
     if request.param == "no kernels":
-        from hooklog.core import kernels
+        from hooklog.core.reduce import kernels
 
         monkeypatch.setattr(kernels, "reader", kernels.no_reader)
         monkeypatch.setattr("hooklog.publish.histograms.USES_KERNEL", False)

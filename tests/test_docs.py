@@ -15,9 +15,9 @@ from support import ROOT, mlp, sgd, train
 from torch.utils.data import DataLoader, TensorDataset
 
 import hooklog
-from hooklog import tags
 from hooklog.config import resolve
 from hooklog.lightning import HookLogCallback
+from hooklog.schema import tags
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))

@@ -81,8 +81,8 @@ def test_the_quick_start_runs_from_the_wheel_with_no_extra(build, request, tmp_p
         sys.path.insert(0, {str(tmp_path / "site")!r})
         # An editable install would supply whatever the wheel lacks.
         sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in repr(finder)]
-        import torch, hooklog, hooklog.cli, hooklog.core.kernels
-        assert hooklog.__file__.startswith(sys.path[0]) and hooklog.core.kernels.ARE_BUILT == {build == "wheel"}
+        import torch, hooklog, hooklog.cli, hooklog.core.reduce.kernels
+        assert hooklog.__file__.startswith(sys.path[0]) and hooklog.core.reduce.kernels.ARE_BUILT == {build == "wheel"}
         model = torch.nn.Linear(4, 2)
         optimizer = torch.optim.SGD(model.parameters())
         hooklog.watch(model)

@@ -13,8 +13,9 @@ from fixtures import stored_run
 from support import EVERYTHING, TESTS, Logged, train
 
 import hooklog
-from hooklog import cli, documents
+from hooklog import cli
 from hooklog.config import Thresholds, resolve
+from hooklog.schema import documents
 
 STORED = TESTS / "fixtures" / "format-1"
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from hooklog.core import kernels
+from hooklog.core.reduce import kernels
 from hooklog.version import VERSION
 
 from .table import table
@@ -85,7 +85,7 @@ def main():
         print(f"{time.monotonic() - started:4.0f} s  {part}", file=sys.stderr, flush=True)
         deadline += 60 * arguments.minutes * SHARES[part]
         if part == "tests":
-            command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--rehearse", "tests/test_gpu.py"]
+            command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--rehearse", "tests/core/reduce/test_gpu.py"]
         else:
             command = ["-m", "benchmarks.gpu.timing", part, str(batch), arguments.backend]
         output, failure = run(command, environment, deadline)

@@ -5,7 +5,7 @@ import logging
 
 import torch
 
-from hooklog.core import kernels
+from hooklog.core.reduce import kernels
 
 from . import probes
 from .compare import compare

@@ -8,9 +8,9 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from hooklog.core.meters import FullMeter
-from hooklog.core.parameters import ParameterLog
-from hooklog.core.shield import Shield
+from hooklog.core.capture.parameter_log import ParameterLog
+from hooklog.core.guard import Guard
+from hooklog.core.probes.meters import FullMeter
 from hooklog.publish import events, publisher
 from hooklog.session import Session
 
@@ -21,7 +21,7 @@ from .workloads import WORKLOADS, Training
 PARTS = {
     "measuring outputs and their gradients": (FullMeter, "measure", "the rest of the hooks"),
     "parameters' norms": (ParameterLog, "backward_ended", "the rest of the hooks"),
-    "the rest of the hooks": (Shield, "run", None),
+    "the rest of the hooks": (Guard, "run", None),
     "ending the step": (Session, "update_ended", None),
     "background: reducing": (publisher, "reduce", "background: encoding and writing"),
     "background: histograms": (events, "fit_all", "background: encoding and writing"),

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 import hooklog
-from hooklog.core import kernels
+from hooklog.core.reduce import kernels
 from hooklog.publish import histograms
 
 

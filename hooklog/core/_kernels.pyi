@@ -2,8 +2,8 @@ from collections.abc import Callable
 
 import torch
 
-from hooklog.figures.readings import Norm, Values
-from hooklog.figures.summary import Array, Summary
+from hooklog.stats.readings import Norm, Values
+from hooklog.stats.summary import Array, Summary
 
 class Reader:
     """A `measure.Reader`."""

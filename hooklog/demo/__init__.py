@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
-from hooklog.documents import KINDS, Finding
 from hooklog.errors import ConfigError
+from hooklog.schema.documents import KINDS, Finding
 
 _STEPS = 400
 _FAILED = 2

@@ -6,8 +6,8 @@ from tqdm import tqdm
 
 from hooklog.demo.network import Network
 from hooklog.demo.task import Task
-from hooklog.documents import Finding
 from hooklog.plain import watch
+from hooklog.schema.documents import Finding
 
 
 def train(task: Task) -> list[Finding]:

@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 
 from hooklog.demo.network import Network
 from hooklog.demo.task import Task
-from hooklog.documents import Finding
 from hooklog.lightning import HookLogCallback
+from hooklog.schema.documents import Finding
 
 if TYPE_CHECKING:
     import pytorch_lightning as lightning

@@ -7,10 +7,10 @@ from itertools import filterfalse
 import numpy as np
 
 from hooklog.config import Thresholds
-from hooklog.figures.readings import Channel
-from hooklog.figures.records import Role
-from hooklog.figures.summary import Array
 from hooklog.findings.trace import Row, Symptom, Trace
+from hooklog.stats.readings import Channel
+from hooklog.stats.records import Role
+from hooklog.stats.summary import Array
 
 # With fewer units, or fewer values for each, chance alone can leave most of them off.
 _LEAST_UNITS = 4

@@ -1,8 +1,6 @@
 """Run the rules on each sample. A new rule is a class in a module of its own, and a line here."""
 
 from hooklog.config import Thresholds
-from hooklog.documents import Finding
-from hooklog.figures.records import Report
 from hooklog.findings import nonfinite
 from hooklog.findings.causes import Causes
 from hooklog.findings.dead_units import DeadUnits
@@ -12,6 +10,8 @@ from hooklog.findings.parameters import NoGradient, NotUpdated, ZeroGradient
 from hooklog.findings.saturation import Saturation
 from hooklog.findings.trace import Rule, Symptom, Trace
 from hooklog.findings.vanishing_gradients import VanishingGradients
+from hooklog.schema.documents import Finding
+from hooklog.stats.records import Report
 
 # One of their symptoms may follow from another.
 _RULES_ON_FIGURES = (DeadUnits, Saturation, ExplodingActivations, ExplodingGradients, VanishingGradients, ZeroGradient)

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from hooklog.config import Thresholds
-from hooklog.figures.readings import Channel
 from hooklog.findings.trace import Recent, Row, Symptom, Trace
+from hooklog.stats.readings import Channel
 
 KIND = "exploding_activation"
 ADVICE = "Try a lower learning rate, a smaller initialisation or a normalisation layer there."

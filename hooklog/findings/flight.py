@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 
 from hooklog.config import Thresholds
-from hooklog.documents import Finding
-from hooklog.figures.readings import Channel
-from hooklog.figures.records import Output, Report, Role
 from hooklog.findings import exploding_activations, exploding_gradients, nonfinite
 from hooklog.findings.origins import Origin, forward_origin, gradient_origin
 from hooklog.findings.trace import pull
+from hooklog.schema.documents import Finding
+from hooklog.stats.readings import Channel
+from hooklog.stats.records import Output, Report, Role
 
 _COMPARED_STEPS = 20
 _LEAST_COMPARED_STEPS = 3

@@ -3,10 +3,10 @@
 import math
 from operator import attrgetter
 
-from hooklog.figures.readings import Channel
-from hooklog.figures.records import Report
 from hooklog.findings.origins import forward_origin, gradient_origin
 from hooklog.findings.trace import Row, Symptom, Trace, is_inside
+from hooklog.stats.readings import Channel
+from hooklog.stats.records import Report
 
 KIND = "nonfinite"
 INPUT = "input"

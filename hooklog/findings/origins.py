@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hooklog.figures.records import Layer, Role
-from hooklog.figures.summary import Summary
 from hooklog.findings.trace import Row, Trace, is_inside
+from hooklog.stats.records import Layer, Role
+from hooklog.stats.summary import Summary
 
 # Not PyTorch's own, but as harmless.
 _LIBRARY_LAYERS = ("Conv1D", "Activation", "RMSNorm", "T5LayerNorm")

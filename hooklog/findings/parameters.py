@@ -4,10 +4,10 @@ import re
 from collections.abc import Container, Iterable, Iterator
 
 from hooklog.config import Thresholds
-from hooklog.figures.readings import Channel
 from hooklog.findings.origins import origin_of_change
 from hooklog.findings.trace import Symptom, Trace
 from hooklog.problems import listed
+from hooklog.stats.readings import Channel
 
 # What never runs, or has rested before, may serve another task. It is given this many times longer.
 _LONGER = 5

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from hooklog.config import Thresholds
-from hooklog.figures.records import Layer, Role
-from hooklog.figures.summary import Summary
 from hooklog.findings.trace import Row, Symptom, Trace
+from hooklog.stats.records import Layer, Role
+from hooklog.stats.summary import Summary
 
 _LEAST_VALUES = 16
 _SUDDEN_RISE = 0.35

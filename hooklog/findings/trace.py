@@ -8,9 +8,9 @@ from functools import cached_property
 from itertools import count, islice
 from typing import NamedTuple
 
-from hooklog.figures.readings import Channel
-from hooklog.figures.records import Layer, Output, Report, Role
-from hooklog.figures.summary import Summary
+from hooklog.stats.readings import Channel
+from hooklog.stats.records import Layer, Output, Report, Role
+from hooklog.stats.summary import Summary
 
 
 class Symptom(NamedTuple):

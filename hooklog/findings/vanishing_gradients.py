@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from itertools import pairwise, takewhile
 
 from hooklog.config import Thresholds
-from hooklog.figures.summary import Summary
 from hooklog.findings.origins import Origin, origin_of_change
 from hooklog.findings.trace import Recent, Symptom, Trace
+from hooklog.stats.summary import Summary
 
 KIND = "vanishing_gradient"
 _ADVICE = "Try residual connections, normalisation, a larger initialisation or an activation that does not saturate."

@@ -1,4 +1,4 @@
-from hooklog.figures.summary import Array
+from hooklog.stats.summary import Array
 
 def fit(
     draw: Array, low: float, high: float, finite: int, bins: int, fold: bool, tail_share: float, far: float, /

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-from hooklog import documents, tags
 from hooklog.config import Config
-from hooklog.documents import Finding
-from hooklog.figures.records import Report
+from hooklog.schema import documents, tags
+from hooklog.schema.documents import Finding
+from hooklog.stats.records import Report
 from hooklog.version import VERSION
 
 

@@ -1,15 +1,15 @@
-"""Turn a report into TensorBoard events, under the tags that `hooklog.tags` spells."""
+"""Turn a report into TensorBoard events, under the tags that `hooklog.schema.tags` spells."""
 
 from collections.abc import Iterable, Mapping
 from itertools import islice
 
-from hooklog import tags
 from hooklog.config import Config
-from hooklog.figures.readings import Channel, pool_norms
-from hooklog.figures.records import Report
-from hooklog.figures.summary import Summary
 from hooklog.publish import wire
 from hooklog.publish.histograms import Histogram, fit_all
+from hooklog.schema import tags
+from hooklog.stats.readings import Channel, pool_norms
+from hooklog.stats.records import Report
+from hooklog.stats.summary import Summary
 
 # TensorBoard reads a record whole, and a torn one is lost whole.
 _VALUES_PER_EVENT = 2000

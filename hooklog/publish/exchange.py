@@ -16,9 +16,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from hooklog.figures.records import Report
 from hooklog.problems import Problems
 from hooklog.publish.ranks import expected_ranks
+from hooklog.stats.records import Report
 
 WAIT_SECONDS = 10.0
 _UNREAD_BYTES = 64 * 2**20

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hooklog.figures.summary import Array, Summary
+from hooklog.stats.summary import Array, Summary
 
 try:
     from hooklog.publish import _histograms

@@ -5,11 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from hooklog import tags
 from hooklog.config import Config
-from hooklog.documents import Finding
-from hooklog.figures.records import Report, Snapshot
-from hooklog.figures.reduction import drop_gradients, reduce
 from hooklog.findings.diagnoser import Diagnoser
 from hooklog.findings.flight import Incident
 from hooklog.problems import Problems
@@ -18,6 +14,10 @@ from hooklog.publish.catalog import Catalog
 from hooklog.publish.events import Events, add_report
 from hooklog.publish.exchange import Exchange
 from hooklog.publish.sink import Sink
+from hooklog.schema import tags
+from hooklog.schema.documents import Finding
+from hooklog.stats.records import Report, Snapshot
+from hooklog.stats.reduction import drop_gradients, reduce
 
 logger = logging.getLogger("hooklog")
 

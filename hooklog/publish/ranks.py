@@ -4,8 +4,9 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from hooklog.figures import summary
-from hooklog.figures.readings import (
+from hooklog.problems import Problems, listed
+from hooklog.stats import summary
+from hooklog.stats.readings import (
     LAYER_GRADIENTS,
     NORMS,
     PARAMETER_CHANNELS,
@@ -15,8 +16,7 @@ from hooklog.figures.readings import (
     pool_norms,
     pool_units,
 )
-from hooklog.figures.records import Report
-from hooklog.problems import Problems, listed
+from hooklog.stats.records import Report
 
 
 def share_of(report: Report, world: int, most: int | None) -> Report:
@@ -24,7 +24,7 @@ def share_of(report: Report, world: int, most: int | None) -> Report:
     # Twice the even share lets a rank with a larger batch weigh in by its size.
     quota = None if most is None else max(16, 2 * most // world)
     facts = replace(report.facts, parameters={}, optimizers=[])
-    shared = Report(facts, placements=report.placements, spoiled=report.spoiled, overflowed=report.overflowed)
+    shared = Report(facts, placements=report.placements, incomplete=report.incomplete, overflowed=report.overflowed)
     for source, target in zip(_tables(report), _tables(shared)):
         for channel, named in source.items():
             for name, figure in named.items():
@@ -44,9 +44,9 @@ def pool(reports: dict[int, Report], world: int, most: int | None, problems: Pro
             facts.outputs.setdefault(name, output)
         facts.unreached &= reports[rank].facts.unreached
     pooled = Report(facts, overflowed=any(report.overflowed for report in reports.values()), scale=own.scale)
-    spoiled = set().union(*(report.spoiled for report in reports.values()))
+    incomplete = set().union(*(report.incomplete for report in reports.values()))
 
-    incomplete = []
+    unpooled = []
     for index, table in enumerate(_tables(pooled)):
         pieces: dict[tuple[Channel, str], dict[int, Any]] = defaultdict(dict)
         for rank, report in sorted(reports.items()):
@@ -54,7 +54,7 @@ def pool(reports: dict[int, Report], world: int, most: int | None, problems: Pro
                 for name, figure in named.items():
                     pieces[channel, name][rank] = figure
         for (channel, name), figures in pieces.items():
-            if (channel, name) in spoiled or not (0 in figures or figures.keys() & peers):
+            if (channel, name) in incomplete or not (0 in figures or figures.keys() & peers):
                 continue
             is_parameter = channel in PARAMETER_CHANNELS
             if (channel, name) in own.placements:
@@ -65,13 +65,13 @@ def pool(reports: dict[int, Report], world: int, most: int | None, problems: Pro
                 behind = [0] if is_parameter else peers
                 ranks, replicas = [rank for rank in behind if rank in figures], len(behind)
             if not ranks:
-                incomplete.append(name)
+                unpooled.append(name)
                 facts.gradients_whole &= not is_parameter
                 continue
             table[channel][name] = _joined(channel, [figures[rank] for rank in ranks], replicas, most)
             if not is_parameter and len(behind) < world and name in facts.outputs:
                 pooled.ranks[name] = behind
-    _name_what_is_missing(own, set(reports), world, incomplete, problems)
+    _name_what_is_missing(own, set(reports), world, unpooled, problems)
     return pooled
 
 
@@ -106,9 +106,7 @@ def _joined(channel: Channel, figures: list[Any], replicas: int, most: int | Non
     return joined if divisor == 1 else joined.divided(divisor)
 
 
-def _name_what_is_missing(
-    own: Report, present: set[int], world: int, incomplete: list[str], problems: Problems
-) -> None:
+def _name_what_is_missing(own: Report, present: set[int], world: int, unpooled: list[str], problems: Problems) -> None:
     facts = own.facts
     if absent := sorted(expected_ranks(own, world) - present):
         problems.warn(
@@ -116,10 +114,10 @@ def _name_what_is_missing(
             f"rank {listed(absent, 8)} sent nothing for step {facts.step}: it does not watch, samples other steps, "
             f"lags or has died. Such steps' per-layer figures cover only rank {listed(sorted(present), 8)}.",
         )
-    if incomplete:
+    if unpooled:
         problems.warn(
             "absent shards",
-            f"shards of {listed(dict.fromkeys(incomplete))} are on ranks that sent nothing, so their figures are left "
+            f"shards of {listed(dict.fromkeys(unpooled))} are on ranks that sent nothing, so their figures are left "
             "out. Call watch on every rank.",
         )
     if facts.peers is None and not facts.tensor_parallel:

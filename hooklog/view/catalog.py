@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
-from hooklog import documents, tags
-from hooklog.documents import Finding
 from hooklog.errors import RunError
-from hooklog.metrics import Metric, menu_order
+from hooklog.schema import documents, tags
+from hooklog.schema.documents import Finding
+from hooklog.schema.metrics import Metric, menu_order
 from hooklog.version import VERSION
 from hooklog.view.owners import Fields, Owner, entries, prefix_of_document
 

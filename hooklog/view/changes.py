@@ -6,8 +6,8 @@ from statistics import median
 
 import numpy as np
 
-from hooklog import tags
-from hooklog.metrics import Metric, Phase
+from hooklog.schema import tags
+from hooklog.schema.metrics import Metric, Phase
 from hooklog.view import text
 from hooklog.view.catalog import Catalog
 from hooklog.view.figures import Figures, points_by_name, value_at

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hooklog import tags
 from hooklog.errors import RunError
-from hooklog.metrics import BY_NAME, Metric, Phase
 from hooklog.problems import listed
+from hooklog.schema import tags
+from hooklog.schema.metrics import BY_NAME, Metric, Phase
 from hooklog.view.catalog import Catalog
 from hooklog.view.figures import Figures
 from hooklog.view.grid import Steps

@@ -5,7 +5,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from hooklog.metrics import BY_NAME, OF_MODEL, Metric
+from hooklog.schema.metrics import BY_NAME, OF_MODEL, Metric
 from hooklog.view import text
 from hooklog.view.compare import Diff, Difference
 

@@ -15,8 +15,8 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import HistogramProto
 from tensorboard.util.tensor_util import make_ndarray
 
-from hooklog import documents, tags
 from hooklog.errors import HookLogWarning
+from hooklog.schema import documents, tags
 from hooklog.view.folders import EventFile
 from hooklog.view.owners import Fields, Owner, Owners, prefix_of_document
 from hooklog.view.records import records

@@ -6,8 +6,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from hooklog import tags
-from hooklog.metrics import Metric
+from hooklog.schema import tags
+from hooklog.schema.metrics import Metric
 from hooklog.view.catalog import Catalog
 from hooklog.view.events import Events, parse_histogram
 from hooklog.view.grid import Points

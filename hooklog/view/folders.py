@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any
 
-from hooklog import tags
 from hooklog.errors import RunError
+from hooklog.schema import tags
 
 # What sets a hooklog run apart from any other folder of event files, found without parsing them.
 _MARK = f'"document": "{tags.FORMAT}"'.encode()

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from hooklog import tags
-from hooklog.metrics import Metric
+from hooklog.schema import tags
+from hooklog.schema.metrics import Metric
 from hooklog.view.catalog import Catalog
 
 Steps = NDArray[np.int64]

@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
-from hooklog.metrics import Metric
+from hooklog.schema.metrics import Metric
 from hooklog.view import colors
 from hooklog.view.catalog import Catalog
 from hooklog.view.grid import NONFINITE, Grid

@@ -6,8 +6,8 @@ A spelling is not enough: `grad_norm/total` and `loss_weights/kl` are common in 
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from hooklog import tags
-from hooklog.metrics import OF_MODEL, Metric, parse_metric
+from hooklog.schema import tags
+from hooklog.schema.metrics import OF_MODEL, Metric, parse_metric
 
 Fields = dict[str, Any]
 

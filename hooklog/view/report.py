@@ -6,10 +6,10 @@ from dataclasses import asdict
 
 import numpy as np
 
-from hooklog import tags
-from hooklog.documents import Finding
 from hooklog.errors import RunError
-from hooklog.metrics import Metric
+from hooklog.schema import tags
+from hooklog.schema.documents import Finding
+from hooklog.schema.metrics import Metric
 from hooklog.view import text
 from hooklog.view.changes import Change, Changes, changes_at
 from hooklog.view.figures import Figures, loss_tags, value_at

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import median
 
-from hooklog import tags
-from hooklog.metrics import BY_NAME, Metric
+from hooklog.schema import tags
+from hooklog.schema.metrics import BY_NAME, Metric
 from hooklog.view import text
 from hooklog.view.catalog import Layer, Parameter
 from hooklog.view.figures import Figures, points_by_name, value_at

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from hooklog.documents import Finding
 from hooklog.errors import RunError
+from hooklog.schema.documents import Finding
 from hooklog.view.catalog import Catalog, suggest
 from hooklog.view.events import Events, Histogram, parse_histogram
 from hooklog.view.figures import Figures, StoredFigures

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hooklog import tags
-from hooklog.metrics import Metric
+from hooklog.schema import tags
+from hooklog.schema.metrics import Metric
 from hooklog.view.grid import Points, Steps
 
 WIDTH, HEIGHT = 120, 60

@@ -12,9 +12,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hooklog.core.draws import Draws
 from hooklog.core.reduce import fused, self_check
-from hooklog.core.transfer import Transfer
+from hooklog.core.reduce.draws import Draws
+from hooklog.core.reduce.transfer import Transfer
 
 backend, architecture = sys.argv[1:]
 target = GPUTarget("cuda", int(architecture), 32) if backend == "cuda" else GPUTarget("hip", architecture, 64)

@@ -19,8 +19,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 import hooklog
-from hooklog.core import transfer
-from hooklog.core.reduce import devices
+from hooklog.core.reduce import devices, transfer
 
 aten = torch.ops.aten
 NOTES = {"waits": [], "copies": 0, "background_calls": 0}

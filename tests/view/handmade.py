@@ -8,7 +8,8 @@ import google_crc32c
 from tensorboard.compat.proto import types_pb2
 from tensorboard.compat.proto.event_pb2 import Event
 
-from hooklog import Finding, documents, tags
+from hooklog import Finding
+from hooklog.schema import documents, tags
 
 
 def frame(data):

@@ -14,8 +14,8 @@ from support import EVERYTHING
 from torch import nn
 
 import hooklog
-from hooklog import metrics, tags
 from hooklog.cli import main
+from hooklog.schema import metrics, tags
 from hooklog.view import text
 
 

@@ -15,8 +15,8 @@ from torch import nn
 
 import hooklog
 from hooklog.cli import main
-from hooklog.documents import KIND_TABLE
-from hooklog.metrics import BY_NAME
+from hooklog.schema.documents import KIND_TABLE
+from hooklog.schema.metrics import BY_NAME
 
 NONFINITE, MISSING = "#e11d62", None
 LOADERS = {"default loader": "--load_fast=true", "python loader": "--load_fast=false"}

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from hooklog.core import layouts
-from hooklog.core.draws import Draws
-from hooklog.core.transfer import Transfer
+from hooklog.core.reduce import layouts
+from hooklog.core.reduce.draws import Draws
+from hooklog.core.reduce.transfer import Transfer
 from hooklog.errors import ConfigError, HookLogWarning
 
 if TYPE_CHECKING:

@@ -10,12 +10,11 @@ import torch
 import triton
 from torch import Tensor
 
-from hooklog.core import layouts
-from hooklog.core.draws import Draws
-from hooklog.core.reduce import tiling, triton_kernels
-from hooklog.core.transfer import Transfer
-from hooklog.figures.readings import Norm, Part, Units, Values
-from hooklog.figures.summary import Summary
+from hooklog.core.reduce import layouts, tiling, triton_kernels
+from hooklog.core.reduce.draws import Draws
+from hooklog.core.reduce.transfer import Transfer
+from hooklog.stats.readings import Norm, Part, Units, Values
+from hooklog.stats.summary import Summary
 
 IS_INTERPRETED = not isinstance(triton_kernels.finish, triton.JITFunction)
 
@@ -71,9 +70,9 @@ class Fused:
                 *(*walk.memory_order, _BLOCK),
                 **_OPTIONS,
             )
-        later = self._transfer.later(result)
-        values = Values(walk.size, Part(later, _FIGURE_BYTES, draw_ends, np.float32), Part(later, 1, 7))
-        return values, Units(Part(later, draw_ends, draw_ends + walk.units, np.uint8)), Part(later, 0, 1)
+        pending = self._transfer.stage(result)
+        values = Values(walk.size, Part(pending, _FIGURE_BYTES, draw_ends, np.float32), Part(pending, 1, 7))
+        return values, Units(Part(pending, draw_ends, draw_ends + walk.units, np.uint8)), Part(pending, 0, 1)
 
 
 _Found = tuple[Values, Units, Norm]

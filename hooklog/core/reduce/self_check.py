@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hooklog.core.draws import Draws
 from hooklog.core.reduce import fused
-from hooklog.core.transfer import Transfer
-from hooklog.figures.readings import host, norms_of, summarize, units_on
+from hooklog.core.reduce.draws import Draws
+from hooklog.core.reduce.transfer import Transfer
+from hooklog.stats.readings import host, norms_of, summarize, units_on
 
 _DRAWN = 256
 
@@ -26,7 +26,7 @@ def check(device: torch.device, dtype: torch.dtype) -> None:
     for tensor, axis in _cases(device, dtype):
         wide = tensor.double()
         places = draws.places(tensor.numel(), device, _DRAWN, 0, transfer.stream_of(tensor))
-        expected = [transfer.later(part) for part in _by_torch(wide, axis, places)]
+        expected = [transfer.stage(part) for part in _by_torch(wide, axis, places)]
         trials.append((expected, kernel.read(tensor, True, axis, None), kernel.read(tensor, False, axis, None)))
     transfer.send()
     transfer.land(wait=True)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hooklog import documents, tags
-from hooklog.documents import Finding
-from hooklog.metrics import Metric, Phase
+from hooklog.schema import documents, tags
+from hooklog.schema.documents import Finding
+from hooklog.schema.metrics import Metric, Phase
 from hooklog.view.figures import Figures, points_by_name, value_at
 
 _NONFINITE, _NO_GRADIENT = "nonfinite", "no_gradient"

@@ -15,9 +15,9 @@ from tensorboard.context import RequestContext
 from tensorboard.plugins.base_plugin import FrontendMetadata, TBPlugin
 from werkzeug.wrappers import Request
 
-from hooklog import documents, tags
 from hooklog.errors import RunError
-from hooklog.metrics import OF_MODEL, Metric, parse_metric
+from hooklog.schema import documents, tags
+from hooklog.schema.metrics import OF_MODEL, Metric, parse_metric
 from hooklog.view import colors, text
 from hooklog.view.changes import Change, changes_at
 from hooklog.view.dashboard.evidence import evidence_for

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hooklog.metrics import Metric
+from hooklog.schema.metrics import Metric
 
 Steps = NDArray[np.int64]
 Times = NDArray[np.float64]

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tensorboard.data.provider import RunTagFilter
 
-from hooklog import documents, tags
 from hooklog.errors import RunError
+from hooklog.schema import documents, tags
 from hooklog.view.catalog import Catalog
 from hooklog.view.dashboard.bulk import read_in_bulk
 from hooklog.view.dashboard.on_disk import LogDir, read_around_copies, whole_curve

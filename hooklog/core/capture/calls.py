@@ -1,0 +1,66 @@
+"""What the hooks tell a sample: a `Call` from eager code, an `Event` from inside a compiled graph."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from hooklog.core.capture.outputs import inputs_of, named_tensors
+from hooklog.core.capture.passes import Verdict
+from hooklog.stats.readings import Placement
+from hooklog.stats.records import Layer
+
+
+class Source(Enum):
+    OUTPUT = "output"
+    INPUT = "input"
+    MODEL_INPUT = "model_input"
+    OUTPUT_GRADIENT = "output_gradient"
+    INPUT_GRADIENT = "input_gradient"
+    UNREAD_OUTPUT = "unread_output"
+
+    __hash__ = object.__hash__
+
+
+GRADIENT_OF = {Source.OUTPUT: Source.OUTPUT_GRADIENT, Source.INPUT: Source.INPUT_GRADIENT}
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """The same object on the way in and on the way out."""
+
+    layer: Layer
+    recorded: bool
+    training: bool
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Any = None
+    pre_hook: RemovableHandle | None = None
+
+    def inputs(self) -> list[Tensor]:
+        return inputs_of(self.args, self.kwargs)
+
+    def outputs(self) -> list[Tensor]:
+        return [tensor for _, tensor in named_tensors(self.output)[0]]
+
+
+class Event(NamedTuple):
+    kind: Source
+    layer: Layer
+    suffix: str
+    tensor: Tensor | None
+    placement: Placement | None
+    verdict: Verdict
+    """Of the outermost call within the graph."""
+    begins_pass: bool
+
+
+class CallListener(Protocol):
+    @property
+    def is_running(self) -> bool: ...
+    def has_seen(self, name: str) -> bool: ...
+    def enter(self, call: Call) -> None: ...
+    def leave(self, call: Call, outputs: list[tuple[str, Tensor]]) -> None: ...
+    def compiled(self, event: Event) -> None: ...

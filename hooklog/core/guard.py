@@ -1,0 +1,59 @@
+"""The one door through which the training loop enters hooklog."""
+
+import sys
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from hooklog.core import internals
+from hooklog.problems import Problems
+
+
+class Guard:
+    """Keeps hooklog's failures from the loop, and its tensor operations from the loop's modes."""
+
+    def __init__(self, problems: Problems) -> None:
+        self.problems = problems
+        self.seconds = 0.0
+        """Time spent on the training thread, for `budget`."""
+        self.is_shut = False
+        self._postponed: Callable[[], None] | None = None
+        self._may_postpone = True
+
+    @internals.never_compiled
+    def run(self, doing: str, work: Callable[..., Any], *arguments: Any) -> Any:
+        started = perf_counter()
+        try:
+            if self.is_shut:
+                return None
+            if internals.dispatch_modes() or internals.function_modes():
+                # Selective checkpointing would replay one of our ops as the model's own, and corrupt gradients.
+                with internals.without_function_modes(), internals.without_dispatch_modes():
+                    return work(*arguments)
+            return work(*arguments)
+        except Exception as error:
+            self.problems.fail_now(doing, error)
+        finally:
+            self.seconds += perf_counter() - started
+            if self._postponed is not None and self._depth() == 1:
+                postponed, self._postponed, self._may_postpone = self._postponed, None, False
+                postponed()
+
+    def postpone(self, work: Callable[[], None]) -> bool:
+        """If a signal handler or the collector has interrupted `run` on this thread, do `work` once that ends.
+
+        It serves for closing, so only once.
+        """
+        if is_interrupted := self._may_postpone and self._depth() > 0:
+            self._postponed = work
+        return is_interrupted
+
+    def _depth(self) -> int:
+        depth, frame = 0, sys._getframe().f_back
+        while frame is not None:
+            depth += frame.f_code is _RUN and frame.f_locals.get("self") is self
+            frame = frame.f_back
+        return depth
+
+
+_RUN = Guard.run.__code__

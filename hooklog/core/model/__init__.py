@@ -1,0 +1,1 @@
+"""Which modules and parameters are recorded: their names, roles and placement across ranks."""

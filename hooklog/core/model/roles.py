@@ -1,0 +1,49 @@
+"""What a module's class says about its output."""
+
+import re
+from functools import lru_cache
+
+from torch import nn
+
+from hooklog.core import internals
+from hooklog.stats.records import Layer, Role
+
+# By class name, anywhere in the bases, so that other libraries' versions are known too.
+_KINDS: list[tuple[str, Role, int | None]] = [
+    (r"Linear|Bilinear|Conv1D|\w*LayerNorm|\w*RMSNorm", Role.AFFINE, -1),
+    (r"Conv(Transpose)?1d", Role.AFFINE, -2),
+    (r"Conv(Transpose)?2d", Role.AFFINE, -3),
+    (r"Conv(Transpose)?3d", Role.AFFINE, -4),
+    (r"_BatchNorm|GroupNorm", Role.AFFINE, 1),
+    (r"ReLU6?|ReLUSquaredActivation", Role.RECTIFIER, None),
+    (r"GELU|SiLU|Mish|Hardswish|\w*GELU(Activation|Tanh)|SiLUActivation", Role.SMOOTH_RECTIFIER, None),
+    (r"Tanh|LSTM(Cell)?|GRU(Cell)?|RNN(Cell)?", Role.TANH, None),
+    (r"Sigmoid", Role.SIGMOID, None),
+]
+
+
+def describe(name: str, module: nn.Module) -> Layer:
+    kind: type = type(module)
+    role, axis = _role_of(kind)
+    if role is Role.TANH and getattr(module, "nonlinearity", "tanh") == "relu":
+        role, axis = Role.RECTIFIER, -1
+    stock = is_stock_leaf(module) and not internals.has_backward_hooks(module)
+    return Layer(name, kind.__name__, role, axis, stock)
+
+
+def is_stock_leaf(module: nn.Module) -> bool:
+    """PyTorch's own code, which calls no other module and holds no tap."""
+    return type(module).__module__.startswith("torch.nn.modules.") and not internals.children_of(module)
+
+
+def is_dropout(module: nn.Module) -> bool:
+    return any(re.search("Dropout|^DropPath$|^StochasticDepth$", base.__name__) for base in type(module).__mro__)
+
+
+@lru_cache(maxsize=1024)
+def _role_of(kind: type) -> tuple[Role, int | None]:
+    for base in kind.__mro__:
+        for pattern, role, axis in _KINDS:
+            if re.fullmatch(pattern, base.__name__):
+                return role, axis
+    return Role.OTHER, None

@@ -1,0 +1,1 @@
+"""What is measured, a small file each."""

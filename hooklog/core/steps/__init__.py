@@ -1,0 +1,1 @@
+"""When steps begin and end, which are sampled, and the life of each sample."""

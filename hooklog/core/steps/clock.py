@@ -1,0 +1,188 @@
+"""Which optimizers train the model, and which of them numbers its steps."""
+
+import gc
+import weakref
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from hooklog.core.model.deepspeed import DeepSpeed
+from hooklog.core.model.selection import Selection
+from hooklog.core.steps.updates import innermost, parameter_ids
+
+# An optimizer takes over as the clock after this many steps with no tick. One that shares parameters with the
+# clock has replaced it; one that does not may be a critic that steps several times for each of the generator's.
+_TAKEOVER_IF_SHARED = 2
+_TAKEOVER = 100
+
+
+@dataclass(slots=True)
+class OptimizerRecord:
+    outline: tuple[int, int]
+    trains_model: bool
+    trails: bool | None = None
+    """It steps after the clock, so its update belongs to the step that has just ended."""
+    since_tick: int = 0
+    last_tick: int = -1
+    last_step: int | None = None
+    period: int = 0
+    """The steps between its last two updates."""
+    was_missed: bool = False
+    """A scheduled sample had no update of it."""
+
+
+@dataclass
+class Targets:
+    """The model's parameters that one optimizer updates, by their slots' names."""
+
+    held: dict[str, Tensor] = field(default_factory=dict)
+    copied: set[str] = field(default_factory=set)
+    """No optimizer holds these, and this one holds what look like their copies: master or offloaded weights."""
+    copies: list[Tensor] = field(default_factory=list)
+
+    @property
+    def names(self) -> Collection[str]:
+        return self.held.keys() | self.copied if self.copied else self.held.keys()
+
+
+class Clock:
+    def __init__(self, selection: Selection, deepspeed: DeepSpeed, given: Sequence[Any]) -> None:
+        self._selection, self._deepspeed = selection, deepspeed
+        self._given = [weakref.ref(innermost(optimizer)) for optimizer in given]
+        self._known: weakref.WeakKeyDictionary[Any, OptimizerRecord] = weakref.WeakKeyDictionary()
+        self._clock = self._given[0] if given else None
+        self._searched = 0
+        self.ticks = 0
+        for optimizer in given:
+            self.look_up(innermost(optimizer))
+
+    @property
+    def optimizers(self) -> list[Any]:
+        return [optimizer for optimizer, known in list(self._known.items()) if known.trains_model]
+
+    def look_up(self, optimizer: Any) -> OptimizerRecord:
+        known = self._known.get(optimizer)
+        if known is None or not (known.trains_model or known.outline == self._outline(optimizer)):
+            self._selection.refresh()
+            model = {id(slot.get()) for slot in self._selection.all_parameters}
+            is_given = self._deepspeed.steps_with(optimizer) or any(given() is optimizer for given in self._given)
+            known = OptimizerRecord(
+                self._outline(optimizer), is_given or not model.isdisjoint(parameter_ids(optimizer))
+            )
+            self._known[optimizer] = known
+        if known.trails is None and self.ticks:
+            known.trails = True
+        return known
+
+    def note_stepping(self, optimizer: Any) -> OptimizerRecord:
+        """As `look_up`. A given wrapper whose own `step` runs no hooks gives way to the optimizer that it steps."""
+        if optimizer not in self._known:
+            for index, reference in enumerate(self._given):
+                given = reference()
+                is_idle = given is not None and self._known[given].last_step is None and not self._has_ticked(given)
+                if is_idle and parameter_ids(given) == parameter_ids(optimizer):
+                    self._given[index] = weakref.ref(optimizer)
+                    self._clock = self._given[index] if self._clock is reference else self._clock
+                    break
+        return self.look_up(optimizer)
+
+    def _has_ticked(self, optimizer: Any) -> bool:
+        return bool(self.ticks) and self.is_clock(optimizer)
+
+    def targets(self, optimizer: Any) -> Targets:
+        parameters, own = self._selection.live(), parameter_ids(optimizer)
+        held = {name: parameter for name, parameter in parameters.items() if id(parameter) in own}
+        if len(held) == len(own) or len(held) == len(parameters) or self._deepspeed.engine is not None:
+            return Targets(held)
+        ours = set(map(id, held.values()))
+        copies = [copy for group in optimizer.param_groups for copy in group["params"] if id(copy) not in ours]
+        shapes = {copy.shape for copy in copies}
+        alike = {
+            name
+            for name, parameter in parameters.items()
+            if parameter.requires_grad and name not in held and not is_lazy(parameter) and parameter.shape in shapes
+        }
+        if held and alike:
+            self.search()
+        unclaimed = self.unclaimed()
+        # Flat master weights have the shape of no parameter.
+        copied = alike & unclaimed if alike or held else {name for name in unclaimed if parameters[name].requires_grad}
+        return Targets(held, copied, copies if copied else [])
+
+    def unclaimed(self) -> set[str]:
+        """The parameters that no known optimizer holds."""
+        owned = parameter_ids(*self.optimizers)
+        return {name for name, parameter in self._selection.live().items() if id(parameter) not in owned}
+
+    def _outline(self, optimizer: Any) -> tuple[int, int]:
+        return len(optimizer.param_groups), self._selection.version
+
+    def is_clock(self, optimizer: Any) -> bool:
+        """Also true for one that is about to become it."""
+        clock = None if self._clock is None else self._clock()
+        return clock is optimizer or clock is None
+
+    def count(self, optimizer: Any, known: OptimizerRecord) -> int:
+        """Note an update. The number of steps that it ends comes back: more than one when it takes over."""
+        if self._deepspeed.repeats_a_step():
+            return 0
+        steps = 1
+        if not self.is_clock(optimizer):
+            known.trails = bool(known.trails)
+            known.since_tick = known.since_tick + 1 if known.last_tick == self.ticks else 1
+            known.last_tick = self.ticks
+            if not self._takes_over(optimizer, known.since_tick):
+                return 0
+            steps = known.since_tick
+        if self._clock is None or self._clock() is not optimizer:
+            self._clock = weakref.ref(optimizer)
+        self.ticks += 1
+        return steps
+
+    def ticks_with(self, optimizer: Any) -> bool:
+        """`look_up` and `count` in one, for the clock's own optimizer. For any other it does nothing."""
+        if self._clock is None or self._clock() is not optimizer or self._deepspeed.repeats_a_step():
+            return False
+        self.ticks += 1
+        return True
+
+    def _takes_over(self, optimizer: Any, since_tick: int) -> bool:
+        if since_tick == _TAKEOVER_IF_SHARED and self._clock is not None:
+            return not parameter_ids(optimizer).isdisjoint(parameter_ids(self._clock()))
+        return since_tick >= _TAKEOVER and not self._given
+
+    def search(self) -> None:
+        """Find optimizers that have not stepped yet, before calling a parameter an orphan. It is slow, and rare."""
+        if self._searched != self._selection.version:
+            self._searched = self._selection.version
+            for candidate in gc.get_objects():
+                if Optimizer in type(candidate).__mro__ and "param_groups" in vars(candidate):
+                    self.look_up(candidate)
+
+    @property
+    def has_searched(self) -> bool:
+        return self._searched == self._selection.version
+
+    def describe(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "class": type(optimizer).__name__,
+                "groups": [_settings(group) for group in optimizer.param_groups],
+            }
+            for optimizer in self.optimizers
+        ]
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    """Plain values only: reading a tensor learning rate could wait for the device."""
+    plain = (bool, int, float, str, type(None))
+    settings = {
+        str(key): value
+        for key, value in group.items()
+        if isinstance(value, plain) or (isinstance(value, tuple) and all(isinstance(item, plain) for item in value))
+    }
+    return {**settings, "parameters": len(group["params"])}

@@ -1,0 +1,1 @@
+"""The stored format: the table of metrics, tags and documents."""

@@ -1,0 +1,104 @@
+"""The text that a run holds under `hooklog/`: Markdown for people that ends in JSON for programs.
+
+Each JSON object names its own `document`, so a reader never has to take a tag apart:
+
+    format      {"version": 1, "hooklog": "0.1.0", "prefix": "gen."}
+    layers      {"prefix": "", "layers": [{"name", "class", "shape", "ranks"?}, ...],
+                 "parameters": [{"name", "layer", "shape"}, ...]}
+    settings    {"options": {...}}
+    optimizers  {"optimizers": [{"class", "groups": [{...}]}]}
+    finding     {"kind", "layer", "step", "message"}
+
+Names include the prefix, as tags do. Layers stand in execution order, and each `layers` document repeats
+all that its writer has seen, since the latest point is the one that TensorBoard always keeps. `ranks` lists
+the ranks behind a layer's figures where those are not all of them.
+"""
+
+import json
+import re
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from hooklog.schema import tags
+
+FORMAT_VERSION = 1
+
+
+class FindingKind(NamedTuple):
+    meaning: str
+    shown_by: tuple[str, ...]
+    """The metrics in which it can be seen, the best first."""
+
+
+_OUTPUTS = (tags.ACTIVATION_STD, tags.FLIGHT_ACTIVATION_NORM)
+_GRADIENTS = (tags.GRAD_OUTPUT_NORM, tags.GRAD_NORM, tags.FLIGHT_GRAD_OUTPUT_NORM)
+
+KIND_TABLE = {
+    "nonfinite": FindingKind(
+        "NaN or inf was born in the input, a parameter, a forward or a backward.",
+        (*_OUTPUTS, *_GRADIENTS, tags.WEIGHT_NORM),
+    ),
+    "dead_units": FindingKind(
+        "Most features or channels are off for a whole step.", (tags.DEAD_UNITS, tags.ACTIVATION_ZEROS)
+    ),
+    "saturation": FindingKind("A tanh, a sigmoid or a recurrent layer is stuck at its ends.", _OUTPUTS),
+    "vanishing_gradient": FindingKind("The gradient fades with depth, or falls far below its own history.", _GRADIENTS),
+    "exploding_gradient": FindingKind("The gradient grows with depth, or leaps above its own history.", _GRADIENTS),
+    "exploding_activation": FindingKind(
+        "An output grows with depth, leaps above its own history, or nears the float16 limit.", _OUTPUTS
+    ),
+    "no_gradient": FindingKind("A trainable parameter gets no gradient, or only zeros.", (tags.GRAD_NORM,)),
+    "not_updated": FindingKind(
+        "A parameter has a gradient and belongs to no optimizer.", (tags.UPDATE_RATIO, tags.GRAD_NORM)
+    ),
+}
+KINDS = tuple(KIND_TABLE)
+
+_OPEN, _CLOSE = "```json\n", "\n```"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong with a network: its `kind`, where it starts, and the first step to show it."""
+
+    kind: str
+    layer: str
+    step: int
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} in {self.layer} at step {self.step}: {self.message}"
+
+
+def encode(document: str, fields: dict[str, Any], prose: str = "") -> str:
+    """The text of one document, with a line for each field and for each item of a list."""
+    lines = []
+    for key, value in {"document": document, **fields}.items():
+        if isinstance(value, list) and value:
+            items = ",\n".join(f"    {json.dumps(item)}" for item in value)
+            lines.append(f'  "{key}": [\n{items}\n  ]')
+        else:
+            lines.append(f'  "{key}": {json.dumps(value)}')
+    # A backtick in a name could close the fence.
+    body = "{\n" + ",\n".join(lines).replace("`", "\\u0060") + "\n}"
+    # A fence that starts mid-line is inline code, which wraps. A block's long line would widen the prose too.
+    return (f"{prose}\n\nAs " if prose else "") + _OPEN + body + _CLOSE
+
+
+def decode(text: str) -> dict[str, Any] | None:
+    """The fields of a document, or None for text that is not one."""
+    _, fence, body = text.rpartition(_OPEN)
+    try:
+        fields = json.loads(body.removesuffix(_CLOSE)) if fence else None
+    except (ValueError, RecursionError):
+        return None
+    return fields if isinstance(fields, dict) and "document" in fields else None
+
+
+def encode_finding(finding: Finding) -> str:
+    return encode(tags.FINDING, asdict(finding), prose=_as_plain_markdown(str(finding)))
+
+
+def _as_plain_markdown(text: str) -> str:
+    """Names come from users, and must not turn into links, images or markup."""
+    return re.sub(r"[^\w .,:;%/=-]|_", lambda match: f"&#{ord(match[0])};", text)

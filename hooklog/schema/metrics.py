@@ -1,0 +1,140 @@
+"""The table of metrics. A new row is all that `read`, the report, the diff and the Layers tab need to show one."""
+
+import re
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import lru_cache
+from typing import Literal
+
+from hooklog.schema import tags
+
+# A magnitude spans decades, a signed value has a meaningful zero, and a share runs from 0 to 1.
+Kind = Literal["magnitude", "signed", "share", "histogram"]
+Subject = Literal["layer", "parameter", "model"]
+
+
+class Phase(Enum):
+    """The part of a step that a figure comes from, in the order in which they run."""
+
+    FORWARD = 0
+    BACKWARD = 1
+    UPDATE = 2
+
+
+@dataclass(frozen=True)
+class Metric:
+    """What stands before a tag's slash, or after `overview/` for a figure of the whole model."""
+
+    base: str
+    title: str
+    subject: Subject
+    kind: Kind
+    phase: Phase
+    record: str | None
+    """The value of the `record` option that turns it on, if one does."""
+    meaning: str
+    heading: str = ""
+    """A short name for a column of the report, where the title is too long."""
+    when: Literal["sample", "incident", "any step"] = "sample"
+    of_finite_values: bool = False
+    """It describes only the finite part of a layer's output."""
+    label: str = ""
+    """A capture's label."""
+
+    @property
+    def name(self) -> str:
+        return self.sibling(self.base)
+
+    @property
+    def of_parameters(self) -> bool:
+        return self.subject == "parameter"
+
+    @property
+    def is_sampled(self) -> bool:
+        """Captures, the flight recorder and the loss are written at steps of their own."""
+        return not self.label and self.when == "sample"
+
+    @property
+    def nonfinite_counts(self) -> str | None:
+        """The metric that says where this one leaves values out."""
+        return self.sibling(tags.ACTIVATION_NONFINITE) if self.of_finite_values else None
+
+    def sibling(self, base: str) -> str:
+        return f"{self.label}_{base}" if self.label else base
+
+
+_FORWARD, _BACKWARD, _UPDATE = Phase
+
+# In the order of the tab's menu and the report's columns.
+# fmt: off
+TABLE = (
+    Metric(tags.ACTIVATION_STD, "Activation std", "layer", "magnitude", _FORWARD, "activations",
+           "The standard deviation of the layer's output.", "std", of_finite_values=True),
+    Metric(tags.ACTIVATION_MEAN, "Activation mean", "layer", "signed", _FORWARD, "activations",
+           "The mean of the layer's output.", "mean", of_finite_values=True),
+    Metric(tags.ACTIVATION_MIN, "Activation min", "layer", "signed", _FORWARD, "activations",
+           "The least value of the layer's output.", "min", of_finite_values=True),
+    Metric(tags.ACTIVATION_MAX, "Activation max", "layer", "signed", _FORWARD, "activations",
+           "The greatest value of the layer's output.", "max", of_finite_values=True),
+    Metric(tags.ACTIVATION_ZEROS, "Zeros", "layer", "share", _FORWARD, "activations",
+           "The share of the layer's output that is exactly 0.", "zeros", of_finite_values=True),
+    Metric(tags.DEAD_UNITS, "Dead units", "layer", "share", _FORWARD, "activations",
+           "The share of features or channels that never came on in the step.", "dead", of_finite_values=True),
+    Metric(tags.ACTIVATION_NONFINITE, "Non-finite values", "layer", "magnitude", _FORWARD, "activations",
+           "How many values of the layer's output are NaN or infinite.", "non-finite"),
+    Metric(tags.GRAD_OUTPUT_NORM, "Output gradient norm", "layer", "magnitude", _BACKWARD, "gradients",
+           "The norm of the loss's gradient at the layer's output.", "output grad"),
+    Metric(tags.GRAD_INPUT_NORM, "Input gradient norm", "layer", "magnitude", _BACKWARD, "inputs",
+           "The norm of the loss's gradient at the layer's first input.", "input grad"),
+    Metric(tags.GRAD_NORM, "Parameter gradient norm", "parameter", "magnitude", _BACKWARD, "gradients",
+           "The norm of the parameter's gradient, before clipping.", "param grad"),
+    Metric(tags.WEIGHT_NORM, "Weight norm", "parameter", "magnitude", _UPDATE, "weights",
+           "The norm of the parameter before the step's update.", "weights"),
+    Metric(tags.UPDATE_RATIO, "Update ratio", "parameter", "magnitude", _UPDATE, "updates",
+           "The norm of the step's update over the norm of the parameter.", "update"),
+    Metric(tags.FLIGHT_ACTIVATION_NORM, "Activation norm (flight recorder)", "layer", "magnitude", _FORWARD, None,
+           "The norm of the layer's output, at each step up to one that went wrong.", when="incident"),
+    Metric(tags.FLIGHT_GRAD_OUTPUT_NORM, "Output gradient norm (flight recorder)", "layer", "magnitude", _BACKWARD,
+           None, "The norm of the gradient at the layer's output, at each step up to one that went wrong.",
+           when="incident"),
+    Metric(tags.ACTIVATIONS, "Activations", "layer", "histogram", _FORWARD, "activations",
+           "The values of the layer's output."),
+    Metric(tags.INPUTS, "Inputs", "layer", "histogram", _FORWARD, "inputs",
+           "The values of the layer's first input."),
+    Metric(tags.GRAD_OUTPUTS, "Output gradients", "layer", "histogram", _BACKWARD, "gradient_histograms",
+           "The values of the gradient at the layer's output."),
+    Metric(tags.WEIGHTS, "Weights", "parameter", "histogram", _UPDATE, "weights",
+           "The values of the parameter before the step's update."),
+    Metric(tags.GRADS, "Gradients", "parameter", "histogram", _BACKWARD, "gradient_histograms",
+           "The values of the parameter's gradient."),
+    Metric(tags.LOSS, "Loss", "model", "signed", _FORWARD, None,
+           "The loss that the step differentiated.", when="any step"),
+    Metric(tags.GRAD_NORM, "Gradient norm", "model", "magnitude", _BACKWARD, "gradients",
+           "The norm of all recorded parameters' gradients together, before clipping."),
+    Metric(tags.STEPPED_GRAD_NORM, "Stepped gradient norm", "model", "magnitude", _UPDATE, None,
+           "The norm of the gradients that the optimizer was given, after clipping or any other change."),
+    Metric(tags.DROPPED_STEPS, "Dropped samples", "model", "magnitude", _UPDATE, None,
+           "How many samples so far were lost to a full queue or a failure.", when="any step"),
+    Metric(tags.OVERFLOW_STEPS, "Skipped steps", "model", "magnitude", _UPDATE, None,
+           "How many sampled steps so far a GradScaler skipped.", when="any step"),
+)
+# fmt: on
+
+BY_NAME = {metric.name: metric for metric in TABLE if metric.subject != "model"}
+OF_MODEL = {metric.name: metric for metric in TABLE if metric.subject == "model"}
+_CAPTURED = re.compile(f"([a-z0-9_]+?)_({'|'.join(BY_NAME)})")
+
+
+@lru_cache(maxsize=1024)
+def parse_metric(name: str) -> Metric | None:
+    """The metric of layers or parameters that `name` spells. None for one such as the `train` of `train/loss`."""
+    if name in BY_NAME:
+        return BY_NAME[name]
+    if match := _CAPTURED.fullmatch(name):
+        label, base = match.groups()
+        return replace(BY_NAME[base], label=label, title=f"{BY_NAME[base].title} ({label})")
+    return None
+
+
+def menu_order(metric: Metric) -> tuple[str, int]:
+    return metric.label, list(BY_NAME).index(metric.base)
