@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import hooklog
 from hooklog.config import resolve
 from hooklog.lightning import HookLogCallback
-from hooklog.schema import tags
+from hooklog.schema import metrics
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
@@ -124,7 +124,18 @@ def test_the_table_of_options_has_each_one_with_its_default():
     assert hooklog.Config(**rows) == hooklog.Config()
 
 
-def test_the_tables_of_tags_have_each_metric():
-    layers, parameters = tags.LAYER_SCALARS + tags.LAYER_HISTOGRAMS, tags.PARAMETER_SCALARS + tags.PARAMETER_HISTOGRAMS
-    listed = re.findall(r"\| `(\w+/[LP])` \|", text_of(ROOT / "docs/tags.md"))
-    assert sorted(listed) == sorted([f"{name}/L" for name in layers] + [f"{name}/P" for name in parameters])
+def test_the_table_of_tags_has_each_metric_under_its_record_row():
+    listed, record = [], None
+    section = text_of(ROOT / "docs/tags.md").partition("\n## Tags\n")[2].partition("\n#")[0]
+    for row, tag, kind in re.findall(r"^\|([^|]*)\| `(\w+/\w+)` \| (\w+) \|", section, re.M):
+        record = row.strip(" `") or record
+        listed.append((record, tag, kind))
+    spelling = {"layer": "{}/L", "parameter": "{}/P", "model": "overview/{}"}
+    assert sorted(listed) == sorted(
+        (
+            row.record or "any",
+            spelling[row.subject].format(row.name),
+            "histogram" if row.kind == "histogram" else "scalar",
+        )
+        for row in metrics.TABLE
+    )

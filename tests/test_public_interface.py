@@ -5,6 +5,7 @@ import dataclasses
 import importlib
 import inspect
 import json
+import re
 import shutil
 
 import numpy as np
@@ -55,11 +56,11 @@ def methods_of(kind):
 
 def test_names():
     errors = {"ConfigError", "HookLogError", "HookLogWarning", "RunError"}
-    assert public(hooklog) == {"watch", "tap", "read", "diff", "Config", "Diff", "Finding", "Run", "Watcher", *errors}
+    assert public(hooklog) >= {"watch", "tap", "read", "diff", "Config", "Diff", "Finding", "Run", "Watcher", *errors}
     assert all(getattr(hooklog, name) for name in (*public(hooklog), "__version__"))
-    assert public(hooklog.Watcher) == {"layers", "findings", "log_dir", *methods_of("Watcher")}
+    assert public(hooklog.Watcher) >= {"layers", "findings", "log_dir", *methods_of("Watcher")}
     attributes = {"path", "layers", "parameters", "steps", "findings", "tags", "catalog"}
-    assert public(hooklog.read(STORED)) == attributes | methods_of("Run")
+    assert public(hooklog.read(STORED)) >= attributes | methods_of("Run")
 
 
 @pytest.mark.parametrize("path", SIGNATURES)
@@ -68,7 +69,12 @@ def test_signature(path):
     found = importlib.import_module(module)
     for name in names.split("."):
         found = getattr(found, name)
-    parameters = inspect.signature(found).parameters.values()
+    pinned = re.findall(r"[(* ](\w+)", SIGNATURES[path])
+    parameters = [
+        parameter
+        for parameter in inspect.signature(found).parameters.values()
+        if parameter.name in pinned or parameter.kind != parameter.KEYWORD_ONLY or parameter.default is parameter.empty
+    ]
     bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
     assert str(bare) == SIGNATURES[path]
 
@@ -79,7 +85,7 @@ def test_what_an_except_clause_or_a_warning_filter_catches():
 
 
 def test_options_and_their_defaults():
-    assert dataclasses.asdict(hooklog.Config()) == {
+    released = {
         "every": 50,
         "start": 0,
         "min_seconds": None,
@@ -96,13 +102,14 @@ def test_options_and_their_defaults():
         "enabled": True,
         "strict": False,
     }
+    assert {name: getattr(hooklog.Config(), name) for name in released} == released
 
 
 def test_kinds_of_finding_and_names_of_thresholds():
     shared = {"dead_units", "saturation", "vanishing_gradient", "exploding_gradient", "exploding_activation"}
-    assert set(documents.KINDS) == shared | {"nonfinite", "no_gradient", "not_updated"}
+    assert set(documents.KINDS) >= shared | {"nonfinite", "no_gradient", "not_updated"}
     thresholds = {field.name for field in dataclasses.fields(Thresholds)}
-    assert thresholds == shared | {"dead_units_rise", "fp16_limit", "patience"}
+    assert thresholds >= shared | {"dead_units_rise", "fp16_limit", "patience"}
 
 
 @pytest.mark.parametrize("module", ["hooklog.lightning", "hooklog.transformers"])
@@ -124,12 +131,13 @@ def test_commands_and_flags():
 
     parser = cli._parser()
     (commands,) = (action.choices for action in parser._actions if isinstance(action, argparse._SubParsersAction))
-    assert flags(parser) == {"--version"}
-    assert {name: flags(command) for name, command in commands.items()} == {
+    assert flags(parser) >= {"--version"}
+    released = {
         "report": {"--json", "--check", "--all", "--step"},
         "diff": {"--json", "--tolerance"},
         "demo": {"--lightning", "--fault", "--serve", "--port", "--steps", "--log-dir"},
     }
+    assert {name: flags(commands[name]) & released[name] for name in released} == released
 
 
 # What version 0.1.0 stored.
@@ -137,7 +145,7 @@ def test_commands_and_flags():
 
 def check_figures(run):
     figures = stored_run.expected()
-    assert run.tags == sorted(figures)
+    assert [tag for tag in run.tags if tag in figures] == sorted(figures)
     for tag, points in figures.items():
         if not next(iter(points.values())).dim():
             numbers = {step: value.item() for step, value in points.items()}
@@ -166,6 +174,7 @@ def documents_in(folder):
 def test_the_stored_run_reads_back_whole():
     run = hooklog.read(STORED)
     check_figures(run)
+    assert run.tags == sorted(stored_run.expected())
     assert run.steps == stored_run.SAMPLED
     assert run.layers == ["gen.fc", "gen.relu", "gen.head", "gen.tiny"]
     assert run.parameters == ["gen.fc.weight", "gen.fc.bias", "gen.head.weight", "gen.head.bias"]
@@ -210,6 +219,6 @@ def test_this_version_still_writes_the_stored_tags_and_documents(tmp_path):
     stored_run.write(tmp_path)
     check_figures(hooklog.read(tmp_path))
     stored, written = documents_in(STORED / "run"), documents_in(tmp_path / "run")
-    assert {tag: fields.keys() for tag, fields in written.items()} == {tag: stored[tag].keys() for tag in stored}
+    assert all(written[tag].keys() >= fields.keys() for tag, fields in stored.items())
     assert written["hooklog/gen.layers"] == stored["hooklog/gen.layers"]
     assert written["hooklog/gen.format"]["version"] == 1

@@ -6,7 +6,7 @@ from itertools import islice
 from hooklog.config import Config
 from hooklog.publish import wire
 from hooklog.publish.histograms import Histogram, fit_all
-from hooklog.schema import tags
+from hooklog.schema import metrics, tags
 from hooklog.stats.readings import Channel, pool_norms
 from hooklog.stats.records import Report
 from hooklog.stats.summary import Summary
@@ -15,16 +15,16 @@ from hooklog.stats.summary import Summary
 _VALUES_PER_EVENT = 2000
 
 _HISTOGRAMS = {
-    Channel.OUTPUT: tags.ACTIVATIONS,
-    Channel.INPUT: tags.INPUTS,
-    Channel.OUTPUT_GRAD: tags.GRAD_OUTPUTS,
-    Channel.PARAMETER_GRAD: tags.GRADS,
-    Channel.WEIGHT: tags.WEIGHTS,
+    Channel.OUTPUT: metrics.ACTIVATIONS,
+    Channel.INPUT: metrics.INPUTS,
+    Channel.OUTPUT_GRAD: metrics.GRAD_OUTPUTS,
+    Channel.PARAMETER_GRAD: metrics.GRADS,
+    Channel.WEIGHT: metrics.WEIGHTS,
 }
 _NORMS = {
-    Channel.OUTPUT_GRAD_NORM: tags.GRAD_OUTPUT_NORM,
-    Channel.INPUT_GRAD_NORM: tags.GRAD_INPUT_NORM,
-    Channel.PARAMETER_GRAD_NORM: tags.GRAD_NORM,
+    Channel.OUTPUT_GRAD_NORM: metrics.GRAD_OUTPUT_NORM,
+    Channel.INPUT_GRAD_NORM: metrics.GRAD_INPUT_NORM,
+    Channel.PARAMETER_GRAD_NORM: metrics.GRAD_NORM,
 }
 
 
@@ -73,27 +73,27 @@ def add_report(events: Events, report: Report, dead_units: Mapping[str, float], 
             fitted = fit_all(list(named.values()), config.bins, config.tails == "fold")
             events.histograms(metric, zip(named, named.values(), fitted))
     _add_activation_scalars(events, report.values[Channel.OUTPUT])
-    events.scalars(tags.DEAD_UNITS, dead_units)
+    events.scalars(metrics.DEAD_UNITS, dead_units)
     for channel, metric in _NORMS.items():
         events.scalars(metric, report.norms[channel])
     gradients, weights = report.norms[Channel.PARAMETER_GRAD_NORM], report.norms[Channel.WEIGHT_NORM]
     if gradients and report.facts.gradients_whole:
-        events.scalars(tags.OVERVIEW, {tags.GRAD_NORM: pool_norms(list(gradients.values()))})
+        events.scalars(tags.OVERVIEW, {metrics.GRAD_NORM: pool_norms(list(gradients.values()))})
     if "weights" in config.record:
-        events.scalars(tags.WEIGHT_NORM, weights)
+        events.scalars(metrics.WEIGHT_NORM, weights)
     if not report.overflowed:
         changes = report.norms[Channel.UPDATE_NORM]
         events.scalars(
-            tags.UPDATE_RATIO, {name: changes[name] / weights[name] for name in changes if weights.get(name)}
+            metrics.UPDATE_RATIO, {name: changes[name] / weights[name] for name in changes if weights.get(name)}
         )
 
 
 def _add_activation_scalars(events: Events, outputs: Mapping[str, Summary]) -> None:
     known = {name: summary for name, summary in outputs.items() if summary.has_statistics}
-    events.scalars(tags.ACTIVATION_MEAN, {name: summary.mean for name, summary in known.items()})
-    events.scalars(tags.ACTIVATION_STD, {name: summary.std for name, summary in known.items()})
-    events.scalars(tags.ACTIVATION_MIN, {name: summary.low for name, summary in known.items()})
-    events.scalars(tags.ACTIVATION_MAX, {name: summary.high for name, summary in known.items()})
-    events.scalars(tags.ACTIVATION_ZEROS, {name: summary.share_of_zeros() for name, summary in known.items()})
+    events.scalars(metrics.ACTIVATION_MEAN, {name: summary.mean for name, summary in known.items()})
+    events.scalars(metrics.ACTIVATION_STD, {name: summary.std for name, summary in known.items()})
+    events.scalars(metrics.ACTIVATION_MIN, {name: summary.low for name, summary in known.items()})
+    events.scalars(metrics.ACTIVATION_MAX, {name: summary.high for name, summary in known.items()})
+    events.scalars(metrics.ACTIVATION_ZEROS, {name: summary.share_of_zeros() for name, summary in known.items()})
     nonfinite = {name: summary.nonfinite for name, summary in outputs.items() if summary.nonfinite}
-    events.scalars(tags.ACTIVATION_NONFINITE, nonfinite)
+    events.scalars(metrics.ACTIVATION_NONFINITE, nonfinite)

@@ -14,7 +14,7 @@ from hooklog.publish.catalog import Catalog
 from hooklog.publish.events import Events, add_report
 from hooklog.publish.exchange import Exchange
 from hooklog.publish.sink import Sink
-from hooklog.schema import tags
+from hooklog.schema import metrics, tags
 from hooklog.schema.documents import Finding
 from hooklog.stats.records import Report, Snapshot
 from hooklog.stats.reduction import drop_gradients, reduce
@@ -140,13 +140,13 @@ class Publisher:
                 if row.step > self._flight_written:
                     self._flight_written = row.step
                     events = Events(row.step, row.wall_time, self._config.tag_prefix)
-                    events.scalars(tags.FLIGHT_ACTIVATION_NORM, row.activations)
-                    events.scalars(tags.FLIGHT_GRAD_OUTPUT_NORM, row.gradients)
+                    events.scalars(metrics.FLIGHT_ACTIVATION_NORM, row.activations)
+                    events.scalars(metrics.FLIGHT_GRAD_OUTPUT_NORM, row.gradients)
                     written += events.messages()
             self._write(incident.finding.step, written)
 
     def _add_counts(self, events: Events, step: int) -> None:
-        counts = {tags.DROPPED_STEPS: self.dropped, tags.OVERFLOW_STEPS: self.overflows}
+        counts = {metrics.DROPPED_STEPS: self.dropped, metrics.OVERFLOW_STEPS: self.overflows}
         events.scalars(tags.OVERVIEW, {name: count for name, count in counts.items() if count})
         self._counted = (step, self.dropped)
 

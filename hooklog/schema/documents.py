@@ -19,7 +19,7 @@ import re
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from hooklog.schema import tags
+from hooklog.schema import metrics, tags
 
 FORMAT_VERSION = 1
 
@@ -30,16 +30,16 @@ class FindingKind(NamedTuple):
     """The metrics in which it can be seen, the best first."""
 
 
-_OUTPUTS = (tags.ACTIVATION_STD, tags.FLIGHT_ACTIVATION_NORM)
-_GRADIENTS = (tags.GRAD_OUTPUT_NORM, tags.GRAD_NORM, tags.FLIGHT_GRAD_OUTPUT_NORM)
+_OUTPUTS = (metrics.ACTIVATION_STD, metrics.FLIGHT_ACTIVATION_NORM)
+_GRADIENTS = (metrics.GRAD_OUTPUT_NORM, metrics.GRAD_NORM, metrics.FLIGHT_GRAD_OUTPUT_NORM)
 
 KIND_TABLE = {
     "nonfinite": FindingKind(
         "NaN or inf was born in the input, a parameter, a forward or a backward.",
-        (*_OUTPUTS, *_GRADIENTS, tags.WEIGHT_NORM),
+        (*_OUTPUTS, *_GRADIENTS, metrics.WEIGHT_NORM),
     ),
     "dead_units": FindingKind(
-        "Most features or channels are off for a whole step.", (tags.DEAD_UNITS, tags.ACTIVATION_ZEROS)
+        "Most features or channels are off for a whole step.", (metrics.DEAD_UNITS, metrics.ACTIVATION_ZEROS)
     ),
     "saturation": FindingKind("A tanh, a sigmoid or a recurrent layer is stuck at its ends.", _OUTPUTS),
     "vanishing_gradient": FindingKind("The gradient fades with depth, or falls far below its own history.", _GRADIENTS),
@@ -47,9 +47,9 @@ KIND_TABLE = {
     "exploding_activation": FindingKind(
         "An output grows with depth, leaps above its own history, or nears the float16 limit.", _OUTPUTS
     ),
-    "no_gradient": FindingKind("A trainable parameter gets no gradient, or only zeros.", (tags.GRAD_NORM,)),
+    "no_gradient": FindingKind("A trainable parameter gets no gradient, or only zeros.", (metrics.GRAD_NORM,)),
     "not_updated": FindingKind(
-        "A parameter has a gradient and belongs to no optimizer.", (tags.UPDATE_RATIO, tags.GRAD_NORM)
+        "A parameter has a gradient and belongs to no optimizer.", (metrics.UPDATE_RATIO, metrics.GRAD_NORM)
     ),
 }
 KINDS = tuple(KIND_TABLE)

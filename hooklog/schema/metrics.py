@@ -6,8 +6,6 @@ from enum import Enum
 from functools import lru_cache
 from typing import Literal
 
-from hooklog.schema import tags
-
 # A magnitude spans decades, a signed value has a meaningful zero, and a share runs from 0 to 1.
 Kind = Literal["magnitude", "signed", "share", "histogram"]
 Subject = Literal["layer", "parameter", "model"]
@@ -57,67 +55,96 @@ class Metric:
     @property
     def nonfinite_counts(self) -> str | None:
         """The metric that says where this one leaves values out."""
-        return self.sibling(tags.ACTIVATION_NONFINITE) if self.of_finite_values else None
+        return self.sibling(ACTIVATION_NONFINITE) if self.of_finite_values else None
 
     def sibling(self, base: str) -> str:
         return f"{self.label}_{base}" if self.label else base
 
 
+TABLE: list[Metric] = []
 _FORWARD, _BACKWARD, _UPDATE = Phase
+
+
+def _row(metric: Metric) -> str:
+    """Add a metric to the table, and give its name. Stored runs depend on the spelling."""
+    TABLE.append(metric)
+    return metric.base
+
 
 # In the order of the tab's menu and the report's columns.
 # fmt: off
-TABLE = (
-    Metric(tags.ACTIVATION_STD, "Activation std", "layer", "magnitude", _FORWARD, "activations",
-           "The standard deviation of the layer's output.", "std", of_finite_values=True),
-    Metric(tags.ACTIVATION_MEAN, "Activation mean", "layer", "signed", _FORWARD, "activations",
-           "The mean of the layer's output.", "mean", of_finite_values=True),
-    Metric(tags.ACTIVATION_MIN, "Activation min", "layer", "signed", _FORWARD, "activations",
-           "The least value of the layer's output.", "min", of_finite_values=True),
-    Metric(tags.ACTIVATION_MAX, "Activation max", "layer", "signed", _FORWARD, "activations",
-           "The greatest value of the layer's output.", "max", of_finite_values=True),
-    Metric(tags.ACTIVATION_ZEROS, "Zeros", "layer", "share", _FORWARD, "activations",
-           "The share of the layer's output that is exactly 0.", "zeros", of_finite_values=True),
-    Metric(tags.DEAD_UNITS, "Dead units", "layer", "share", _FORWARD, "activations",
-           "The share of features or channels that never came on in the step.", "dead", of_finite_values=True),
-    Metric(tags.ACTIVATION_NONFINITE, "Non-finite values", "layer", "magnitude", _FORWARD, "activations",
-           "How many values of the layer's output are NaN or infinite.", "non-finite"),
-    Metric(tags.GRAD_OUTPUT_NORM, "Output gradient norm", "layer", "magnitude", _BACKWARD, "gradients",
-           "The norm of the loss's gradient at the layer's output.", "output grad"),
-    Metric(tags.GRAD_INPUT_NORM, "Input gradient norm", "layer", "magnitude", _BACKWARD, "inputs",
-           "The norm of the loss's gradient at the layer's first input.", "input grad"),
-    Metric(tags.GRAD_NORM, "Parameter gradient norm", "parameter", "magnitude", _BACKWARD, "gradients",
-           "The norm of the parameter's gradient, before clipping.", "param grad"),
-    Metric(tags.WEIGHT_NORM, "Weight norm", "parameter", "magnitude", _UPDATE, "weights",
-           "The norm of the parameter before the step's update.", "weights"),
-    Metric(tags.UPDATE_RATIO, "Update ratio", "parameter", "magnitude", _UPDATE, "updates",
-           "The norm of the step's update over the norm of the parameter.", "update"),
-    Metric(tags.FLIGHT_ACTIVATION_NORM, "Activation norm (flight recorder)", "layer", "magnitude", _FORWARD, None,
-           "The norm of the layer's output, at each step up to one that went wrong.", when="incident"),
-    Metric(tags.FLIGHT_GRAD_OUTPUT_NORM, "Output gradient norm (flight recorder)", "layer", "magnitude", _BACKWARD,
-           None, "The norm of the gradient at the layer's output, at each step up to one that went wrong.",
-           when="incident"),
-    Metric(tags.ACTIVATIONS, "Activations", "layer", "histogram", _FORWARD, "activations",
-           "The values of the layer's output."),
-    Metric(tags.INPUTS, "Inputs", "layer", "histogram", _FORWARD, "inputs",
-           "The values of the layer's first input."),
-    Metric(tags.GRAD_OUTPUTS, "Output gradients", "layer", "histogram", _BACKWARD, "gradient_histograms",
-           "The values of the gradient at the layer's output."),
-    Metric(tags.WEIGHTS, "Weights", "parameter", "histogram", _UPDATE, "weights",
-           "The values of the parameter before the step's update."),
-    Metric(tags.GRADS, "Gradients", "parameter", "histogram", _BACKWARD, "gradient_histograms",
-           "The values of the parameter's gradient."),
-    Metric(tags.LOSS, "Loss", "model", "signed", _FORWARD, None,
-           "The loss that the step differentiated.", when="any step"),
-    Metric(tags.GRAD_NORM, "Gradient norm", "model", "magnitude", _BACKWARD, "gradients",
-           "The norm of all recorded parameters' gradients together, before clipping."),
-    Metric(tags.STEPPED_GRAD_NORM, "Stepped gradient norm", "model", "magnitude", _UPDATE, None,
-           "The norm of the gradients that the optimizer was given, after clipping or any other change."),
-    Metric(tags.DROPPED_STEPS, "Dropped samples", "model", "magnitude", _UPDATE, None,
-           "How many samples so far were lost to a full queue or a failure.", when="any step"),
-    Metric(tags.OVERFLOW_STEPS, "Skipped steps", "model", "magnitude", _UPDATE, None,
-           "How many sampled steps so far a GradScaler skipped.", when="any step"),
-)
+ACTIVATION_STD = _row(Metric(
+    "activation_std", "Activation std", "layer", "magnitude", _FORWARD, "activations",
+    "The standard deviation of the layer's output.", "std", of_finite_values=True))
+ACTIVATION_MEAN = _row(Metric(
+    "activation_mean", "Activation mean", "layer", "signed", _FORWARD, "activations",
+    "The mean of the layer's output.", "mean", of_finite_values=True))
+ACTIVATION_MIN = _row(Metric(
+    "activation_min", "Activation min", "layer", "signed", _FORWARD, "activations",
+    "The least value of the layer's output.", "min", of_finite_values=True))
+ACTIVATION_MAX = _row(Metric(
+    "activation_max", "Activation max", "layer", "signed", _FORWARD, "activations",
+    "The greatest value of the layer's output.", "max", of_finite_values=True))
+ACTIVATION_ZEROS = _row(Metric(
+    "activation_zeros", "Zeros", "layer", "share", _FORWARD, "activations",
+    "The share of the layer's output that is exactly 0.", "zeros", of_finite_values=True))
+DEAD_UNITS = _row(Metric(
+    "dead_units", "Dead units", "layer", "share", _FORWARD, "activations",
+    "The share of features or channels that never came on in the step.", "dead", of_finite_values=True))
+ACTIVATION_NONFINITE = _row(Metric(
+    "activation_nonfinite", "Non-finite values", "layer", "magnitude", _FORWARD, "activations",
+    "How many values of the layer's output are NaN or infinite.", "non-finite"))
+GRAD_OUTPUT_NORM = _row(Metric(
+    "grad_output_norm", "Output gradient norm", "layer", "magnitude", _BACKWARD, "gradients",
+    "The norm of the loss's gradient at the layer's output.", "output grad"))
+GRAD_INPUT_NORM = _row(Metric(
+    "grad_input_norm", "Input gradient norm", "layer", "magnitude", _BACKWARD, "inputs",
+    "The norm of the loss's gradient at the layer's first input.", "input grad"))
+GRAD_NORM = _row(Metric(
+    "grad_norm", "Parameter gradient norm", "parameter", "magnitude", _BACKWARD, "gradients",
+    "The norm of the parameter's gradient, before clipping.", "param grad"))
+WEIGHT_NORM = _row(Metric(
+    "weight_norm", "Weight norm", "parameter", "magnitude", _UPDATE, "weights",
+    "The norm of the parameter before the step's update.", "weights"))
+UPDATE_RATIO = _row(Metric(
+    "update_ratio", "Update ratio", "parameter", "magnitude", _UPDATE, "updates",
+    "The norm of the step's update over the norm of the parameter.", "update"))
+FLIGHT_ACTIVATION_NORM = _row(Metric(
+    "flight_activation_norm", "Activation norm (flight recorder)", "layer", "magnitude", _FORWARD, None,
+    "The norm of the layer's output, at each step up to one that went wrong.", when="incident"))
+FLIGHT_GRAD_OUTPUT_NORM = _row(Metric(
+    "flight_grad_output_norm", "Output gradient norm (flight recorder)", "layer", "magnitude", _BACKWARD, None,
+    "The norm of the gradient at the layer's output, at each step up to one that went wrong.", when="incident"))
+ACTIVATIONS = _row(Metric(
+    "activations", "Activations", "layer", "histogram", _FORWARD, "activations",
+    "The values of the layer's output."))
+INPUTS = _row(Metric(
+    "inputs", "Inputs", "layer", "histogram", _FORWARD, "inputs",
+    "The values of the layer's first input."))
+GRAD_OUTPUTS = _row(Metric(
+    "grad_outputs", "Output gradients", "layer", "histogram", _BACKWARD, "gradient_histograms",
+    "The values of the gradient at the layer's output."))
+WEIGHTS = _row(Metric(
+    "weights", "Weights", "parameter", "histogram", _UPDATE, "weights",
+    "The values of the parameter before the step's update."))
+GRADS = _row(Metric(
+    "grads", "Gradients", "parameter", "histogram", _BACKWARD, "gradient_histograms",
+    "The values of the parameter's gradient."))
+LOSS = _row(Metric(
+    "loss", "Loss", "model", "signed", _FORWARD, None,
+    "The loss that the step differentiated.", when="any step"))
+TOTAL_GRAD_NORM = _row(Metric(
+    "grad_norm", "Gradient norm", "model", "magnitude", _BACKWARD, "gradients",
+    "The norm of all recorded parameters' gradients together, before clipping."))
+STEPPED_GRAD_NORM = _row(Metric(
+    "stepped_grad_norm", "Stepped gradient norm", "model", "magnitude", _UPDATE, "gradients",
+    "The norm of the gradients that the optimizer was given, after clipping or any other change."))
+DROPPED_STEPS = _row(Metric(
+    "dropped_steps", "Dropped samples", "model", "magnitude", _UPDATE, None,
+    "How many samples so far were lost to a full queue or a failure.", when="any step"))
+OVERFLOW_STEPS = _row(Metric(
+    "overflow_steps", "Skipped steps", "model", "magnitude", _UPDATE, None,
+    "How many sampled steps so far a GradScaler skipped.", when="any step"))
 # fmt: on
 
 BY_NAME = {metric.name: metric for metric in TABLE if metric.subject != "model"}

@@ -7,13 +7,13 @@ from difflib import get_close_matches
 from typing import Any
 
 from hooklog.errors import RunError
-from hooklog.schema import documents, tags
+from hooklog.schema import documents, metrics, tags
 from hooklog.schema.documents import Finding
 from hooklog.schema.metrics import Metric, menu_order
 from hooklog.version import VERSION
 from hooklog.view.owners import Fields, Owner, entries, prefix_of_document
 
-_GRADIENT_NORMS = (tags.GRAD_NORM, tags.GRAD_OUTPUT_NORM)
+_GRADIENT_NORMS = (metrics.GRAD_NORM, metrics.GRAD_OUTPUT_NORM)
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,10 @@ class Catalog:
     def rows(self, metric: Metric) -> list[str]:
         """The layers or parameters that a heatmap of `metric` shows."""
         shown = set(self.recorded[metric.name])
-        if metric.nonfinite_counts and metric.base != tags.DEAD_UNITS:
+        if metric.nonfinite_counts and metric.base != metrics.DEAD_UNITS:
             shown |= self.recorded.get(metric.nonfinite_counts, set())
-        if metric.base == tags.ACTIVATION_NONFINITE:
-            shown |= self.recorded.get(metric.sibling(tags.ACTIVATION_STD), set())
+        if metric.base == metrics.ACTIVATION_NONFINITE:
+            shown |= self.recorded.get(metric.sibling(metrics.ACTIVATION_STD), set())
         if metric.name in _GRADIENT_NORMS:
             # Where no gradient arrives, the empty row is the evidence.
             starved = {finding.layer for finding in self.findings if finding.kind == "no_gradient"}

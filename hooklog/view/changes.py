@@ -6,7 +6,7 @@ from statistics import median
 
 import numpy as np
 
-from hooklog.schema import tags
+from hooklog.schema import metrics
 from hooklog.schema.metrics import Metric, Phase
 from hooklog.view import text
 from hooklog.view.catalog import Catalog
@@ -86,13 +86,13 @@ def _steps_of(series: dict[Metric, dict[str, Points]]) -> list[int]:
 def _all_changes(catalog: Catalog, series: dict[Metric, dict[str, Points]], step: int) -> list[Change]:
     """In the order of computing: outputs from the input on, then gradients from the loss back, then updates."""
     by_base = {metric.base: named for metric, named in series.items()}
-    spreads, found = by_base.get(tags.ACTIVATION_STD, {}), []
+    spreads, found = by_base.get(metrics.ACTIVATION_STD, {}), []
     for metric, named in series.items():
         for name, points in named.items():
             if (value := value_at(points, step)) is None:
                 continue
             earlier, spread = _before(points, step), _before(spreads.get(name), step)
-            if metric.base == tags.ACTIVATION_NONFINITE and not earlier:
+            if metric.base == metrics.ACTIVATION_NONFINITE and not earlier:
                 usual, score = 0.0, math.inf if spread else 0.0
             elif not (finite := [one for one in earlier if math.isfinite(one)]):
                 continue

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from hooklog.errors import RunError
 from hooklog.problems import listed
-from hooklog.schema import tags
+from hooklog.schema import metrics, tags
 from hooklog.schema.metrics import BY_NAME, Metric, Phase
 from hooklog.view.catalog import Catalog
 from hooklog.view.figures import Figures
@@ -103,7 +103,7 @@ def diff(a: Run | str | os.PathLike[str], b: Run | str | os.PathLike[str], *, to
     first = there[0] if there else min(of_model, key=lambda found: found.step, default=None)
     backward = [found for found in there if BY_NAME[found.metric].phase is Phase.BACKWARD]
     origin = backward[-1] if backward and first is backward[0] else None
-    loss_step = min((found.step for found in of_model if found.metric == tags.LOSS), default=None)
+    loss_step = min((found.step for found in of_model if found.metric == metrics.LOSS), default=None)
     by_layer: dict[str | None, Difference] = {}
     for found in sorted(largest, key=lambda found: (-found.size, found.step, comparison.order(found))):
         by_layer.setdefault(found.layer, found)
@@ -163,7 +163,7 @@ class _Comparison:
         for tag in sorted(one.catalog.overview.keys() & other.catalog.overview.keys()):
             _, metric, name = one.catalog.overview[tag]
             # A norm over all recorded parameters changes with the filters alone.
-            if metric.base == tags.LOSS or (metric.is_sampled and set(one.parameters) == set(other.parameters)):
+            if metric.base == metrics.LOSS or (metric.is_sampled and set(one.parameters) == set(other.parameters)):
                 (steps_a, a), (steps_b, b) = (figures_of(run).points([tag])[tag] for run in self._runs)
                 steps, in_a, in_b = np.intersect1d(steps_a, steps_b, return_indices=True)
                 a, b = a[in_a], b[in_b]
@@ -177,7 +177,7 @@ class _Comparison:
         if not metric.is_sampled or metric.kind == "histogram":
             return False
         # A count is written only when above zero.
-        needed = {metric.name, tags.ACTIVATION_STD} if metric.base == tags.ACTIVATION_NONFINITE else {metric.name}
+        needed = {metric.name, metrics.ACTIVATION_STD} if metric.base == metrics.ACTIVATION_NONFINITE else {metric.name}
         return all(needed & run.catalog.metrics.keys() for run in self._runs)
 
     def _table(self, run: Run, metric: str, names: list[str]) -> tuple[Values, Mask]:
@@ -189,24 +189,26 @@ class _Comparison:
             if tag in found:
                 _, own, columns = np.intersect1d(found[tag][0], self._steps, True, return_indices=True)
                 values[row, columns], has[row, columns] = found[tag][1][own], True
-        return values, has | (metric == tags.ACTIVATION_NONFINITE)
+        return values, has | (metric == metrics.ACTIVATION_NONFINITE)
 
     def _sizes(self, metric: Metric, names: list[str], a: Values, b: Values, has_a: Mask, has_b: Mask) -> Values:
         """Zero where the runs agree."""
         tolerance, scale = self._tolerance, np.maximum(abs(a), abs(b))
         if metric.kind == "share":
             scale = np.ones(a.shape)
-            tolerance = max(tolerance, _DRAWN_ERROR * (metric.base == tags.ACTIVATION_ZEROS and not self._same_draws))
+            tolerance = max(
+                tolerance, _DRAWN_ERROR * (metric.base == metrics.ACTIVATION_ZEROS and not self._same_draws)
+            )
         elif metric.kind == "signed":
-            scale = np.maximum(scale, self._table(self._runs[0], tags.ACTIVATION_STD, names)[0])
+            scale = np.maximum(scale, self._table(self._runs[0], metrics.ACTIVATION_STD, names)[0])
         sizes = _relative(a, b, scale)
-        if metric.base == tags.ACTIVATION_NONFINITE:
+        if metric.base == metrics.ACTIVATION_NONFINITE:
             sizes[(a == 0) != (b == 0)] = math.inf
         elif metric.of_parameters and tolerance and names:
             # A gradient that is zero in theory, such as that of attention's key bias, is all rounding.
             with np.errstate(invalid="ignore"):
                 sizes[np.isfinite(sizes) & (scale < _ROUNDING * np.median(scale, axis=0))] = 0
-        lacking = (has_a != has_b) & (not metric.of_finite_values or metric.base == tags.ACTIVATION_STD)
+        lacking = (has_a != has_b) & (not metric.of_finite_values or metric.base == metrics.ACTIVATION_STD)
         for run, has in zip(self._runs, (has_a, has_b)):
             if run.steps[-1] == self._steps[-1] and metric.phase is not Phase.FORWARD and not has[:, -1].any():
                 lacking[:, -1] = False  # the run was stopped inside its last step

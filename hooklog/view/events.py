@@ -16,7 +16,7 @@ from tensorboard.compat.proto.summary_pb2 import HistogramProto
 from tensorboard.util.tensor_util import make_ndarray
 
 from hooklog.errors import HookLogWarning
-from hooklog.schema import documents, tags
+from hooklog.schema import documents, metrics, tags
 from hooklog.view.folders import EventFile
 from hooklog.view.owners import Fields, Owner, Owners, prefix_of_document
 from hooklog.view.records import records
@@ -166,7 +166,7 @@ class Events:
     def _abandon(self, prefix: str, step: int, spared: set[str]) -> None:
         for tag, owner in self.owned.items():
             # The loss is written at its own pace, and replaces itself.
-            if owner.prefix == prefix and tag not in spared and owner.metric.base != tags.LOSS:
+            if owner.prefix == prefix and tag not in spared and owner.metric.base != metrics.LOSS:
                 # A capture at this step was made before it, on the weights that the run resumes from.
                 self.store_of(owner)[tag].cut(step + bool(owner.metric.label))
         for tag, series in self.texts.items():

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from hooklog.schema import tags
+from hooklog.schema import metrics, tags
 from hooklog.schema.metrics import Metric
 from hooklog.view.catalog import Catalog
 from hooklog.view.events import Events, parse_histogram
@@ -68,5 +68,5 @@ def value_at(points: Points | None, step: int) -> float | None:
 
 def loss_tags(figures: Figures) -> list[str]:
     """One for each model that has a loss, or else the user's own."""
-    own = [tag for tag, owner in figures.catalog.overview.items() if owner.metric.base == tags.LOSS]
+    own = [tag for tag, owner in figures.catalog.overview.items() if owner.metric.base == metrics.LOSS]
     return own or [tag for tag in _USERS_LOSSES if tag in figures.scalar_tags][:1]

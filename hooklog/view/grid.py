@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from hooklog.schema import tags
+from hooklog.schema import metrics, tags
 from hooklog.schema.metrics import Metric
 from hooklog.view.catalog import Catalog
 
@@ -42,10 +42,10 @@ def build_grid(catalog: Catalog, metric: Metric, read: ReadPoints, thinned_at: i
         return [found.get(tag, NO_POINTS) for tag in wanted]
 
     own = series(metric.name)
-    is_count = metric.base == tags.ACTIVATION_NONFINITE
+    is_count = metric.base == metrics.ACTIVATION_NONFINITE
     counts = own if is_count else series(metric.nonfinite_counts)
     # A count is written only when above zero, so it is zero wherever the layer was sampled without one.
-    zeros = series(metric.sibling(tags.ACTIVATION_STD) if is_count else None)
+    zeros = series(metric.sibling(metrics.ACTIVATION_STD) if is_count else None)
 
     steps = _columns(own + zeros, counts, catalog, most=2 * thinned_at if thinned_at else None)
     values = np.full((len(names), len(steps)), np.nan)

@@ -7,7 +7,7 @@ from dataclasses import asdict
 import numpy as np
 
 from hooklog.errors import RunError
-from hooklog.schema import tags
+from hooklog.schema import metrics
 from hooklog.schema.documents import Finding
 from hooklog.schema.metrics import Metric
 from hooklog.view import text
@@ -18,12 +18,30 @@ from hooklog.view.run import Run, figures_of
 
 # Programs rely on exactly these.
 _JSON_FIGURES = (
-    *(tags.ACTIVATION_MEAN, tags.ACTIVATION_STD, tags.ACTIVATION_MIN, tags.ACTIVATION_MAX, tags.ACTIVATION_ZEROS),
-    *(tags.DEAD_UNITS, tags.ACTIVATION_NONFINITE, tags.GRAD_OUTPUT_NORM, tags.GRAD_NORM, tags.WEIGHT_NORM),
+    *(
+        metrics.ACTIVATION_MEAN,
+        metrics.ACTIVATION_STD,
+        metrics.ACTIVATION_MIN,
+        metrics.ACTIVATION_MAX,
+        metrics.ACTIVATION_ZEROS,
+    ),
+    *(
+        metrics.DEAD_UNITS,
+        metrics.ACTIVATION_NONFINITE,
+        metrics.GRAD_OUTPUT_NORM,
+        metrics.GRAD_NORM,
+        metrics.WEIGHT_NORM,
+    ),
 )
 # The columns that give way to names, in this order.
-_SPARE = (tags.ACTIVATION_MIN, tags.ACTIVATION_MEAN, tags.ACTIVATION_ZEROS, tags.GRAD_INPUT_NORM, tags.WEIGHT_NORM)
-_COUNTS = (tags.DROPPED_STEPS, tags.OVERFLOW_STEPS)
+_SPARE = (
+    metrics.ACTIVATION_MIN,
+    metrics.ACTIVATION_MEAN,
+    metrics.ACTIVATION_ZEROS,
+    metrics.GRAD_INPUT_NORM,
+    metrics.WEIGHT_NORM,
+)
+_COUNTS = (metrics.DROPPED_STEPS, metrics.OVERFLOW_STEPS)
 
 # The most lines of the screen that each part takes. The table has the rest.
 _FINDING_LINES, _CURVE_LINES, _CHANGE_LINES, _STANDOUT_LINES = 14, 6, 11, 7
@@ -94,7 +112,7 @@ def _verdict(run: Run, rows: list[Row], whole: bool) -> list[str]:
 
 
 def _is_all_nan(row: Row) -> bool:
-    return tags.ACTIVATION_NONFINITE in row.values and tags.ACTIVATION_STD not in row.values
+    return metrics.ACTIVATION_NONFINITE in row.values and metrics.ACTIVATION_STD not in row.values
 
 
 def _findings(findings: list[Finding], whole: bool) -> list[str]:
@@ -120,7 +138,7 @@ def _counts(figures: Figures) -> list[str]:
 
 def _curves(figures: Figures, step: int | None, whole: bool) -> list[str]:
     overview = figures.catalog.overview
-    others = [tag for tag, owner in overview.items() if owner.metric.base not in (tags.LOSS, *_COUNTS)]
+    others = [tag for tag, owner in overview.items() if owner.metric.base not in (metrics.LOSS, *_COUNTS)]
     found = figures.points([*loss_tags(figures), *others][: None if whole else _CURVE_LINES - 1])
     if not found:
         return []
@@ -197,7 +215,7 @@ def _table(groups: list[Group], flagged: set[str], fits: bool) -> list[str]:
         columns["n"] = ["n", *(str(len(group.rows)) for group in groups)]
     columns["step"] = ["step", *map(step_of, groups)]
     columns |= {metric.name: cells for metric in COLUMNS if set((cells := column(metric))[1:]) != {"-"}}
-    for spare in ["step"] * (len(set(columns["step"])) == 2) + [*_SPARE, tags.ACTIVATION_MAX] if fits else ():
+    for spare in ["step"] * (len(set(columns["step"])) == 2) + [*_SPARE, metrics.ACTIVATION_MAX] if fits else ():
         if sum(2 + min(56, max(map(text.width_of, cells))) for cells in columns.values()) - 2 > text.WIDTH:
             columns.pop(spare, None)
     return text.table(list(zip(*columns.values())), left=3, name_column=1 if fits else None)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import median
 
-from hooklog.schema import tags
+from hooklog.schema import metrics
 from hooklog.schema.metrics import BY_NAME, Metric
 from hooklog.view import text
 from hooklog.view.catalog import Layer, Parameter
@@ -35,7 +35,7 @@ class Group:
     def value(self, metric: Metric) -> float | None:
         """The median, unless that would hide NaN or inf."""
         found = [row.values[metric.name] for row in self.rows if metric.name in row.values]
-        if found and metric.base == tags.ACTIVATION_NONFINITE:
+        if found and metric.base == metrics.ACTIVATION_NONFINITE:
             return sum(found)
         return next((value for value in found if not math.isfinite(value)), median(found) if found else None)
 
@@ -134,7 +134,7 @@ def standouts(rows: list[Row], shown: list[Group]) -> list[Standout]:
 
 
 def _odd_ones(group: Group, metric: Metric) -> Iterator[Standout]:
-    is_count = metric.base == tags.ACTIVATION_NONFINITE
+    is_count = metric.base == metrics.ACTIVATION_NONFINITE
     values = {row.layer.name: row.values.get(metric.name, 0.0 if is_count else None) for row in group.rows}
     finite = sorted(value for value in values.values() if value is not None and math.isfinite(value))
     if not finite or metric.kind == "signed":

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hooklog.schema import tags
+from hooklog.schema import metrics
 from hooklog.schema.metrics import Metric
 from hooklog.view.grid import Points, Steps
 
@@ -24,7 +24,7 @@ def count(number: int, noun: str) -> str:
 def figure(metric: Metric, value: float | None, digits: int = 3) -> str:
     if value is None:
         return "-"
-    if metric.base == tags.ACTIVATION_NONFINITE:
+    if metric.base == metrics.ACTIVATION_NONFINITE:
         return f"{value:.0f}"
     return f"{value:.{max(0, digits - 3)}%}" if metric.kind == "share" else f"{value:.{digits}g}"
 

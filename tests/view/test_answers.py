@@ -15,7 +15,7 @@ from torch import nn
 
 import hooklog
 from hooklog.cli import main
-from hooklog.schema import metrics, tags
+from hooklog.schema import metrics
 from hooklog.view import text
 
 
@@ -118,12 +118,6 @@ def test_a_terminal_without_unicode_gets_the_same_screen(tmp_path):
     program = [sys.executable, "-m", "hooklog", "report", tmp_path]
     output = subprocess.run(program, capture_output=True, text=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert "@" in output.stdout and "\\u" not in output.stdout
-
-
-def test_the_table_of_metrics_has_every_tag():
-    named = {value for name, value in vars(tags).items() if name.isupper() and isinstance(value, str)}
-    texts = {tags.OVERVIEW, tags.TEXT, tags.FORMAT, tags.LAYERS, tags.SETTINGS, tags.OPTIMIZERS, tags.FINDING}
-    assert {metric.base for metric in metrics.TABLE} == named - texts
 
 
 def test_equal_runs_agree_whatever_they_recorded(command, tmp_path):

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hooklog.schema import documents, tags
+from hooklog.schema import documents, metrics, tags
 from hooklog.schema.documents import Finding
 from hooklog.schema.metrics import Metric, Phase
 from hooklog.view.figures import Figures, points_by_name, value_at
 
 _NONFINITE, _NO_GRADIENT = "nonfinite", "no_gradient"
-_ANY_KIND = (tags.ACTIVATION_STD, tags.GRAD_OUTPUT_NORM, tags.GRAD_NORM)
+_ANY_KIND = (metrics.ACTIVATION_STD, metrics.GRAD_OUTPUT_NORM, metrics.GRAD_NORM)
 
 
 class Evidence(NamedTuple):

@@ -16,7 +16,7 @@ from tensorboard.plugins.base_plugin import FrontendMetadata, TBPlugin
 from werkzeug.wrappers import Request
 
 from hooklog.errors import RunError
-from hooklog.schema import documents, tags
+from hooklog.schema import documents, metrics, tags
 from hooklog.schema.metrics import OF_MODEL, Metric, parse_metric
 from hooklog.view import colors, text
 from hooklog.view.changes import Change, changes_at
@@ -115,7 +115,7 @@ def _run(source: Source, request: Request) -> dict[str, Any]:
 def _of_model(figures: Figures) -> list[tuple[str, str, Metric]]:
     """Tag, prefix and metric of each curve of a whole model. The loss comes first."""
     own = {tag: (tag, owner.prefix, owner.metric) for tag, owner in figures.catalog.overview.items()}
-    users = replace(OF_MODEL[tags.LOSS], meaning="Logged by your own code, and taken for the loss by its name.")
+    users = replace(OF_MODEL[metrics.LOSS], meaning="Logged by your own code, and taken for the loss by its name.")
     losses = [own.pop(tag, (tag, "", replace(users, title=tag))) for tag in loss_tags(figures)]
     return losses + sorted(own.values(), key=lambda entry: list(OF_MODEL).index(entry[2].base))
 

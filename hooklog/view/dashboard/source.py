@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tensorboard.data.provider import RunTagFilter
 
 from hooklog.errors import RunError
-from hooklog.schema import documents, tags
+from hooklog.schema import documents, metrics, tags
 from hooklog.view.catalog import Catalog
 from hooklog.view.dashboard.bulk import read_in_bulk
 from hooklog.view.dashboard.on_disk import LogDir, read_around_copies, whole_curve
@@ -158,7 +158,7 @@ class LoadedRun:
     def _kept(self, tag: str, steps: NDArray[np.int64], times: NDArray[np.float64]) -> NDArray[np.bool_]:
         kept, owner = not_replaced(steps), self._owned.get(tag)
         # The loss is written at its own pace, and replaces itself.
-        if owner is not None and owner.prefix in self._resumes and owner.metric.base != tags.LOSS:
+        if owner is not None and owner.prefix in self._resumes and owner.metric.base != metrics.LOSS:
             kept &= ~abandoned(self._resumes[owner.prefix], owner.metric, steps, times)
         return kept
 
