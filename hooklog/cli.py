@@ -26,13 +26,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SystemExit as stop:
         return int(stop.code or 0)
     try:
-        status: int = arguments.command(arguments)
+        outcome: int | Callable[[], int] = arguments.command(arguments)
     except (RunError, ConfigError, ImportError, OSError) as error:
         print(f"hooklog: error: {error}", file=sys.stderr)
         return _FAILED
     except KeyboardInterrupt:
         return _INTERRUPTED
-    return status
+    # What a user's script raises is no error of this command's.
+    return outcome() if callable(outcome) else outcome
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -41,6 +42,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"hooklog {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    run = commands.add_parser("run", help="run an unedited script, and watch each model it trains", allow_abbrev=False)
+    run.add_argument("--every", type=_whole_number(1), metavar="N", help="sample each multiple of this step (50)")
+    run.add_argument("--log-dir", metavar="DIR", help="where to write, in place of a new folder under runs/")
+    run.add_argument("--config", metavar="FILE", help="a YAML file of options")
+    run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as with python -m")
+    run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]", help="what you would give to python")
+    run.set_defaults(command=_run)
 
     report = commands.add_parser("report", help="print a run's findings, curves and layers on one screen")
     report.add_argument("run", metavar="RUN", help="the run's folder or URL, or a folder with one run below it")
@@ -85,6 +94,15 @@ def _tolerance(text: str) -> float:
         if 0 <= float(text) < math.inf:
             return float(text)
     raise argparse.ArgumentTypeError(f"must be a number from 0 up, such as 0.01 for 1 in 100, not {text!r}")
+
+
+def _run(arguments: argparse.Namespace) -> Callable[[], int]:
+    from hooklog.config import resolve
+    from hooklog.launch import Launch
+
+    options = {name: value for name in ("every",) if (value := getattr(arguments, name)) is not None}
+    script = arguments.script[arguments.script[:1] == ["--"] :]
+    return Launch(script, arguments.is_module, resolve(arguments.config, options), arguments.log_dir).run
 
 
 def _read(location: str) -> "Run":

@@ -20,6 +20,10 @@ _closing: list[Living] = []
 _registered_in = 0
 
 
+def watched_models() -> list[nn.Module]:
+    return [alive[0] for _, finalizer in list(_sessions.values()) if (alive := finalizer.peek())]
+
+
 def end_session_of(model: nn.Module) -> None:
     if id(model) in _sessions:
         _sessions[id(model)][0].close()

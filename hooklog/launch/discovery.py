@@ -1,0 +1,152 @@
+"""Which of the modules in this process are the models that its optimizers train."""
+
+import gc
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from hooklog.core import internals
+from hooklog.core.model.selection import unwrap
+
+_NAMES_A_COPY = re.compile(r"(^|_)(ema|swa|teacher|target|ref|reference|momentum|shadow|old)\d*(_|$)", re.IGNORECASE)
+
+
+@dataclass
+class Found:
+    model: nn.Module
+    trained: set[int]
+    """The ids of its parameters that an optimizer updates."""
+    copies: list[str] = field(default_factory=list)
+    """The names of teachers, averages and target networks inside it."""
+
+
+@dataclass
+class Census:
+    models: list[Found]
+    trainer: Any
+    """The Lightning or transformers Trainer that is running, if any."""
+
+    @property
+    def step(self) -> int:
+        """The number of the step under way, on the Trainer's own axis."""
+        if hasattr(self.trainer, "fit_loop"):
+            return int(self.trainer.fit_loop.epoch_loop._batches_that_stepped)
+        return 0 if self.trainer is None else int(self.trainer.state.global_step) + 1
+
+
+def trained_by(optimizer: Any) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"] if parameter.requires_grad]
+
+
+def parameters_in(module: nn.Module) -> dict[int, Tensor]:
+    """Not by `parameters()`, which a module may override, and which fails on one that is half built."""
+    return {
+        id(parameter): parameter
+        for inner in _modules_in(module)
+        for parameter in internals.parameters_of(inner).values()
+        if parameter is not None
+    }
+
+
+def take_census(optimizers: Sequence[Any], taken: set[int]) -> Census:
+    """A parameter does not know its module, so every object is looked at. `taken` are parameters already watched."""
+    modules, trainer = [], None
+    for candidate in gc.get_objects():
+        # By type alone: `isinstance` would wake lazy proxies.
+        bases = type(candidate).__mro__
+        if nn.Module in bases and "_modules" in vars(candidate):
+            modules.append(candidate)
+        elif "Trainer" in type(candidate).__name__ and _is_running_trainer(candidate):
+            trainer = candidate
+    inner = {id(child) for module in modules for child in _children(module).values()}
+    roots = [module for module in modules if id(module) not in inner]
+    own = None if trainer is None else unwrap(trainer.model)
+    held = [trained_by(optimizer) for optimizer in optimizers]
+    order = {id(parameter): index for index, parameter in enumerate(p for group in held for p in group)}
+    outlines = [_outline(group) for group in held]
+    candidates = [
+        _without_copies(unwrap(root), set(order), outlines)
+        for root in (roots if own is None else [own, *roots])
+        if not order.keys().isdisjoint(parameters_in(root))
+    ]
+    # Several modules may hold one model: a loss, a wrapper, the network that its trunk was cut from.
+    candidates.sort(key=lambda found: (-len(found.trained), found.model is not own, _size(found.model)))
+    models, taken = [], set(taken)
+    for found in candidates:
+        if found.trained - taken:
+            models.append(found)
+            taken |= found.trained
+    # Every rank must come to the same order.
+    return Census(sorted(models, key=lambda found: min(order[key] for key in found.trained)), trainer)
+
+
+def _is_running_trainer(candidate: Any) -> bool:
+    packages = {base.__module__.partition(".")[0] for base in type(candidate).__mro__ if base.__name__ == "Trainer"}
+    if "transformers" in packages:
+        return bool(vars(candidate).get("is_in_train"))
+    return bool(packages & {"lightning", "pytorch_lightning"}) and getattr(candidate, "training", False)
+
+
+def _without_copies(model: nn.Module, trained: set[int], outlines: list[list[Any]]) -> Found:
+    copies = list(_copies_in(model, trained, outlines))
+    rest = [child for name, child in _children(model).items() if name not in copies and parameters_in(child)]
+    own = [parameter for parameter in internals.parameters_of(model).values() if parameter is not None]
+    if len(rest) == 1 and not own and any("." not in name for name in copies):
+        # It only holds a model beside its copy.
+        return _without_copies(unwrap(rest[0]), trained, outlines)
+    return Found(model, parameters_in(model).keys() & trained, copies)
+
+
+def _copies_in(module: nn.Module, trained: set[int], outlines: list[list[Any]]) -> Iterator[str]:
+    """A frozen trunk is part of the model. A copy is untrained too, but is named as one or shaped as the model."""
+    if isinstance(module, nn.ModuleList | nn.Sequential):
+        return
+    for name, child in _children(module).items():
+        parameters = parameters_in(child := unwrap(child))
+        if not trained.isdisjoint(parameters):
+            yield from (f"{name}.{inner}" for inner in _copies_in(child, trained, outlines))
+        elif (
+            parameters
+            and _children(child)
+            and (_NAMES_A_COPY.search(name) or _outline(parameters.values()) in outlines)
+        ):
+            yield name
+
+
+def _outline(parameters: Iterable[Tensor]) -> list[Any]:
+    return sorted(tuple(parameter.shape) for parameter in parameters if not nn.parameter.is_lazy(parameter))
+
+
+def _children(module: nn.Module) -> dict[str, nn.Module]:
+    return {name: child for name, child in internals.children_of(module).items() if child is not None}
+
+
+def _modules_in(module: nn.Module) -> list[nn.Module]:
+    found = {id(module): module}
+    waiting = [module]
+    while waiting:
+        fresh = {id(child): child for child in _children(waiting.pop()).values() if id(child) not in found}
+        found |= fresh
+        waiting += fresh.values()
+    return list(found.values())
+
+
+def _size(model: nn.Module) -> tuple[int, int]:
+    return len(parameters_in(model)), len(_modules_in(model))
+
+
+def name_of(model: nn.Module) -> str:
+    """The variable that holds it in the script, or else its class."""
+    frames, frame = [], sys._getframe().f_back
+    while frame is not None:
+        frames += [frame] if frame.f_globals.get("__name__") == "__main__" else []
+        frame = frame.f_back
+    for frame in reversed(frames):
+        for name, value in list(frame.f_locals.items()):
+            if name != "self" and nn.Module in type(value).__mro__ and unwrap(value) is model:
+                return name
+    return type(model).__name__
