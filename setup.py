@@ -17,6 +17,6 @@ def extension(path, *headers):
 setup(
     ext_modules=[
         extension("hooklog/core/_kernels.c", "hooklog/core/_kernels.h"),
-        extension("hooklog/publish/_histograms.c"),
+        extension("hooklog/sinks/_histograms.c"),
     ]
 )

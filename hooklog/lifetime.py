@@ -10,7 +10,7 @@ from torch import nn
 
 
 class Living(Protocol):
-    def close(self, unattended: bool = False) -> None: ...
+    def close(self, unattended: bool = False, waits: bool = True) -> None: ...
     def abandon(self) -> None: ...
     def wait(self) -> None: ...
 
@@ -31,7 +31,8 @@ def end_session_of(model: nn.Module) -> None:
 
 def begin(model: nn.Module, session: Living) -> None:
     global _registered_in
-    finalizer = weakref.finalize(model, lambda: session.close(unattended=True))
+    # The collector may run in the middle of another model's training step, which must not wait for the disk.
+    finalizer = weakref.finalize(model, lambda: session.close(unattended=True, waits=False))
     finalizer.atexit = False
     _sessions[id(model)] = (session, finalizer)
     if _registered_in != os.getpid():

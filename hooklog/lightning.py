@@ -11,8 +11,8 @@ from typing_extensions import Unpack
 from hooklog.config import Options, checks, refuse_unknown, resolve
 from hooklog.core.model import topology
 from hooklog.core.model.selection import Selection, unwrap
-from hooklog.core.steps.stepper import MAX_BACKWARDS_WITHOUT_STEP, StepEnd
-from hooklog.session import Steps
+from hooklog.core.steps.numbering import StepEnd, Steps
+from hooklog.core.steps.stepper import MAX_BACKWARDS_WITHOUT_STEP
 from hooklog.trainers import TrainerAdapter
 from hooklog.watcher import is_enabled
 
@@ -81,20 +81,20 @@ class HookLogCallback(TrainerAdapter, Callback):
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._session is not None:
-            self._session.begin_step(_logged_step(trainer))
+            self._session.stepper.begin(_logged_step(trainer))
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._session is None:
             return
         if trainer.fit_loop._should_accumulate() or self._accumulates_by_hand(trainer, pl_module):
-            self._session.pause()
+            self._session.stepper.pause()
         else:
             self._batches_in_step = 0
-            self._session.end_step()
+            self._session.stepper.end()
 
     def _accumulates_by_hand(self, trainer: Any, pl_module: Any) -> bool:
         """Under manual optimization Lightning counts each batch as a step, even one that only left gradients."""
-        if pl_module.automatic_optimization or self._session is None or self._session.has_updated:
+        if pl_module.automatic_optimization or self._session is None or self._session.stepper.has_updated:
             return False
         self._batches_in_step += 1
         held = (p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"])

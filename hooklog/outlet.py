@@ -1,7 +1,7 @@
-"""The hand-over from the training thread to the background one."""
+"""The hand-over from the training thread to the background one. Everything crosses through one queue."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,11 +11,10 @@ from hooklog.core.model import topology
 from hooklog.findings.flight import FlightLog
 from hooklog.problems import Problems
 from hooklog.publish.exchange import Exchange
-from hooklog.publish.publisher import Publisher
-from hooklog.publish.sink import Sink
+from hooklog.publish.publisher import Publisher, Totals
 from hooklog.publish.worker import Worker
-from hooklog.schema import tags
 from hooklog.schema.documents import Finding
+from hooklog.sinks.tensorboard import TensorBoardSink
 from hooklog.stats.records import Snapshot
 from hooklog.stats.reduction import reduce
 
@@ -32,28 +31,39 @@ class Outlet:
         model_name: str,
         on_incident: Callable[[], None],
     ) -> None:
-        self._problems, self._on_incident = problems, on_incident
-        rank, _ = topology.rank_and_world()
-        self._config = config
-        mark = tags.tag(tags.TEXT, tags.FORMAT, config.tag_prefix)
-        sink = None if rank else Sink(destination, problems, mark)
-        self._folder = None if sink is None else sink.folder
-        self.holds_earlier_steps = sink is not None and sink.holds_earlier_steps
+        self._config, self._problems, self._on_incident = config, problems, on_incident
+        record = None if topology.rank_and_world()[0] else TensorBoardSink(destination, config, problems)
+        self._folder = None if record is None else record.folder
+        self.holds_earlier_steps = record is not None and record.holds_earlier_steps
+        self.unannounced: deque[Finding] = deque()
         self._worker = worker = Worker(problems)
-        self.publisher = Publisher(config, sink, problems, lambda: worker.is_awaited)
+        sinks = [] if record is None else [record]
+        self._publisher = Publisher(config, sinks, problems, lambda: worker.is_awaited, self.unannounced.append)
         self._flight = self._new_flight_log()
         self._last_steps: dict[bool, int] = {}
         """Of samples, and of the flight recorder."""
         self._kind = f"{config.tag_prefix}/{model_name}"
         self._has_joined = False
-        self._last_dropped = 0
-        self._dropped_unsent = 0
+        self._last_dropped = self._dropped_unsent = 0
         with problems.guard("joining the other ranks"):
             self._join_ranks()
 
     @property
     def log_dir(self) -> str | None:
         return None if self._folder is None else self._folder.location
+
+    @property
+    def totals(self) -> Totals:
+        totals = self._publisher.totals
+        return totals._replace(dropped=totals.dropped + self._dropped_unsent)
+
+    @property
+    def backlog_bytes(self) -> int:
+        return self._worker.backlog_bytes
+
+    @property
+    def seconds(self) -> float:
+        return self._worker.seconds
 
     def continues(self, earlier: "Outlet") -> bool:
         """Whether this one adds to the same curves. Only rank 0 knows its folder, and all ranks must agree."""
@@ -66,77 +76,74 @@ class Outlet:
     def _new_flight_log(self) -> FlightLog:
         return FlightLog(self._config.flight_recorder, self._config.thresholds or Thresholds())
 
-    def restart(self, step: int, loaded: Sequence[Finding] = ()) -> None:
+    def load(self, totals: Totals, step: int | None) -> None:
+        """Go on from a checkpoint: at `step`, or wherever the Trainer says."""
+        self._worker.submit(partial(self._publisher.load, totals))
+        if step is not None:
+            self._restart(step, keeps_findings=True)
+        self._worker.drain()
+
+    def _restart(self, step: int, keeps_findings: bool = False) -> None:
         """Training goes on from `step`, which may lie before steps that have been submitted."""
         self._flight, self._last_steps = self._new_flight_log(), {}
         self._last_dropped = min(self._last_dropped, step)
-        self._worker.submit(partial(self.publisher.restart, step, loaded))
+        self._worker.submit(partial(self._publisher.restart, step, keeps_findings))
 
     def _join_ranks(self) -> None:
         """Also tried at each sample, since `watch` may come before the process group."""
         if self._has_joined or not topology.is_distributed():
             return
         self._has_joined = True
-        rank, self.publisher.world = topology.rank_and_world()
-        if rank and self._folder is not None:
-            self._folder = None
-            self.publisher.give_up_sink()
+        rank, world = topology.rank_and_world()
+        self._folder = None if rank else self._folder
         _watchers_made[self._kind] += 1
-        key = f"hooklog/{self._kind}/{_watchers_made[self._kind]}"
-        if internals.default_store is not None:
-            self.publisher.exchange = Exchange(
-                internals.default_store(), key, rank, self.publisher.world, self._problems
-            )
-
-    @property
-    def backlog_bytes(self) -> int:
-        return self._worker.backlog_bytes
-
-    @property
-    def seconds(self) -> float:
-        return self._worker.seconds
+        key, exchange = f"hooklog/{self._kind}/{_watchers_made[self._kind]}", None
+        try:
+            if internals.default_store is not None:
+                exchange = Exchange(internals.default_store(), key, rank, world, self._problems)
+        finally:
+            self._worker.submit(partial(self._publisher.join, rank, world, exchange))
 
     def submit(self, snapshot: Snapshot) -> None:
         self._join_ranks()
         if not snapshot.facts.label:
             step = snapshot.facts.step
             if step < self._last_steps.get(snapshot.is_flight, step):
-                self.restart(step)  # the user's own counter has gone back
+                self._restart(step)  # the user's own counter has gone back
             self._last_steps[snapshot.is_flight] = step
         if not snapshot.is_flight:
             self._send_dropped()
-            self._worker.submit(partial(self.publisher.publish, snapshot), snapshot.size_in_bytes())
+            self._worker.submit(partial(self._publisher.publish, snapshot), snapshot.size_in_bytes())
         elif (incident := self._flight.add(reduce(snapshot, None))) is not None:
-            self._worker.submit(partial(self.publisher.publish_incident, incident))
+            self._worker.submit(partial(self._publisher.publish_incident, incident))
             self._on_incident()
 
     def count_dropped(self, step: int) -> None:
         self._dropped_unsent += 1
         self._last_dropped = step
 
-    @property
-    def dropped(self) -> int:
-        return self.publisher.dropped + self._dropped_unsent
-
     def _send_dropped(self) -> None:
         """Through the queue, so that each sample carries the count as it stood at its own step."""
         if self._dropped_unsent:
             count, self._dropped_unsent = self._dropped_unsent, 0
-            self._worker.submit(partial(self.publisher.count_dropped, count))
+            self._worker.submit(partial(self._publisher.count_dropped, count))
+
+    def _settle(self) -> None:
+        self._send_dropped()
+        self._worker.submit(partial(self._publisher.settle, self._last_dropped))
 
     def flush(self) -> None:
-        self._send_dropped()
-        self._worker.submit(partial(self.publisher.settle, self._last_dropped))
+        self._settle()
         self._worker.drain()
 
-    def close(self) -> None:
-        self._send_dropped()
-        self._worker.submit(partial(self.publisher.settle, self._last_dropped))
-        self._worker.submit(self.publisher.close)
-        self._worker.drain()
+    def close(self, waits: bool) -> None:
+        self._settle()
+        self._worker.submit(self._publisher.close)
+        if waits:
+            self._worker.drain()
         self._worker.stop()
-        self._worker.join(1.0)
+        self._worker.join(1.0 if waits else 0.25)
 
     def wait(self) -> None:
-        """After `close`, for a close that could not wait because it ran on a background thread."""
-        self._worker.join(15.0)
+        """After a `close` that did not wait."""
+        self._worker.drain()

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from hooklog.config import ConfigSource, checks, refuse_unknown, resolve
-from hooklog.core.steps.stepper import StepEnd
-from hooklog.session import Session, Steps
+from hooklog.core.steps.numbering import StepEnd, Steps
+from hooklog.session import Session
 from hooklog.watcher import Watcher, is_enabled
 
 

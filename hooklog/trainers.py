@@ -6,8 +6,9 @@ from typing import Any
 from torch import nn
 
 from hooklog.config import Config
+from hooklog.core.steps.numbering import Steps
 from hooklog.schema.documents import Finding
-from hooklog.session import Session, Steps
+from hooklog.session import Session
 from hooklog.watcher import Watcher, check_state, is_enabled
 
 

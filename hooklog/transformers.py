@@ -8,9 +8,8 @@ from typing import Any
 
 from hooklog.config import refuse_unknown, resolve
 from hooklog.core.model import topology
-from hooklog.core.steps.stepper import StepEnd
-from hooklog.publish.folders import announced_run_folder
-from hooklog.session import Steps
+from hooklog.core.steps.numbering import StepEnd, Steps
+from hooklog.sinks.folders import announced_run_folder
 from hooklog.trainers import TrainerAdapter
 
 try:
@@ -55,11 +54,11 @@ class HookLogCallback(TrainerAdapter, TrainerCallback):
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._session is not None:
-            self._session.begin_step(state.global_step + 1)
+            self._session.stepper.begin(state.global_step + 1)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._session is not None:
-            self._session.end_step()
+            self._session.stepper.end()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         saved = self._state_file(args, state)

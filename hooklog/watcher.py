@@ -67,7 +67,7 @@ class Watcher:
     @property
     def findings(self) -> list[Finding]:
         """Those found so far. Call `flush` first to include every finished step."""
-        return [] if self._session is None else list(self._session.outlet.publisher.findings)
+        return [] if self._session is None else list(self._session.outlet.totals.findings)
 
     @property
     def log_dir(self) -> str | None:
@@ -83,12 +83,12 @@ class Watcher:
                 "each step, and this call would count it twice."
             )
         if self._session is not None:
-            self._session.advance()
+            self._session.stepper.advance()
 
     def sample_next(self) -> None:
         """Sample the next whole step, whatever the schedule says."""
         if self._session is not None:
-            self._session.sample_next()
+            self._session.stepper.sample_next()
 
     def capture(self, label: str) -> AbstractContextManager[None]:
         """Record every pass inside the `with` block, evaluation too, under tags such as `val_activations/...`."""

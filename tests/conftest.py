@@ -35,7 +35,7 @@ def either_build(request, monkeypatch):
         from hooklog.core.reduce import kernels
 
         monkeypatch.setattr(kernels, "reader", kernels.no_reader)
-        monkeypatch.setattr("hooklog.publish.histograms.USES_KERNEL", False)
+        monkeypatch.setattr("hooklog.sinks.histograms.USES_KERNEL", False)
 
 
 @pytest.fixture

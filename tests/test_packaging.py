@@ -52,7 +52,7 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
     files = (path for path in (ROOT / "hooklog").rglob("*.*") if path.suffix not in (".pyc", ".c", ".h"))
     assert packed == {path.relative_to(ROOT).as_posix() for path in files}
     assert {"hooklog/py.typed", "hooklog/view/dashboard/static/index.js"} <= packed
-    assert {f"hooklog/core/_kernels{COMPILED}", f"hooklog/publish/_histograms{COMPILED}"} <= packed
+    assert {f"hooklog/core/_kernels{COMPILED}", f"hooklog/sinks/_histograms{COMPILED}"} <= packed
     assert any(name.endswith("/LICENSE") for name in wheel.root.namelist())
 
 
@@ -111,7 +111,7 @@ def test_a_callback_names_its_missing_extra(extra, absent, command, monkeypatch)
 
 @pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs a free-threaded Python")
 def test_the_kernels_leave_the_gil_off():
-    code = "import sys, hooklog.core._kernels, hooklog.publish._histograms; print(sys._is_gil_enabled())"
+    code = "import sys, hooklog.core._kernels, hooklog.sinks._histograms; print(sys._is_gil_enabled())"
     assert run_python(code).stdout.split() == ["False"]
 
 

@@ -8,21 +8,22 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
+from hooklog.core.capture.layer_log import LayerLog
 from hooklog.core.capture.parameter_log import ParameterLog
 from hooklog.core.guard import Guard
-from hooklog.core.probes.meters import FullMeter
-from hooklog.publish import events, publisher
-from hooklog.session import Session
+from hooklog.core.steps.stepper import Stepper
+from hooklog.publish import publisher
+from hooklog.sinks import events
 
 from .tools import watched
 from .workloads import WORKLOADS, Training
 
 # Each part, and the part that its time is taken out of.
 PARTS = {
-    "measuring outputs and their gradients": (FullMeter, "measure", "the rest of the hooks"),
+    "measuring outputs and their gradients": (LayerLog, "_measure", "the rest of the hooks"),
     "parameters' norms": (ParameterLog, "backward_ended", "the rest of the hooks"),
     "the rest of the hooks": (Guard, "run", None),
-    "ending the step": (Session, "update_ended", None),
+    "ending the step": (Stepper, "update_ended", None),
     "background: reducing": (publisher, "reduce", "background: encoding and writing"),
     "background: histograms": (events, "fit_all", "background: encoding and writing"),
     "background: findings": (publisher.Publisher, "_diagnose", "background: encoding and writing"),

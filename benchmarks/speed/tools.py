@@ -11,7 +11,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import hooklog
 from hooklog.core.reduce import kernels
-from hooklog.publish import histograms
+from hooklog.sinks import histograms
 
 
 @contextmanager

@@ -236,6 +236,10 @@ def optimizer_steps_on_stack() -> int:
     return count
 
 
+def step_pre_hooks(optimizer: object) -> dict[int, Any] | None:
+    return getattr(optimizer, "_optimizer_step_pre_hooks", None)
+
+
 _scale_of = find("torch.amp:GradScaler._get_scale_async", "gradients under a GradScaler are left out")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from hooklog.config import Thresholds
 from hooklog.findings.trace import Row, Symptom, Trace
-from hooklog.stats.readings import Channel
+from hooklog.probes.dead_units import OUTPUT_UNITS
 from hooklog.stats.records import Role
 from hooklog.stats.summary import Array
 
@@ -34,7 +34,7 @@ class DeadUnits:
         """In the latest samples, of the layers that were mostly off."""
 
     def __call__(self, trace: Trace) -> Iterator[Symptom]:
-        shares, units = trace.dead_units, trace.report.units[Channel.OUTPUT_UNITS]
+        shares, units = trace.dead_units, trace.report[OUTPUT_UNITS]
         quiet = {name: units[name] for name, share in shares.items() if share >= self._least}
         self._leapt = {name for name in quiet if name in self._leapt or self._leaps_now(name, shares[name])}
         dead = {name for name in quiet if self._is_dead(trace, trace.row(name))}
@@ -60,7 +60,7 @@ class DeadUnits:
         has_leapt = row.name in self._leapt
         if summary is None or not (share >= self._limits.dead_units or has_leapt):
             return False
-        on = trace.report.units[Channel.OUTPUT_UNITS][row.name]
+        on = trace.report[OUTPUT_UNITS][row.name]
         values_per_unit = summary.size / on.size
         is_all_off = share == 1 and summary.size >= _LEAST_VALUES_IF_ALL_ARE_OFF
         if on.size < _LEAST_UNITS or (values_per_unit < _LEAST_VALUES_PER_UNIT and not is_all_off):

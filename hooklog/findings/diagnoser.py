@@ -40,8 +40,8 @@ class Diagnoser:
         self._nonfinite_step = step if known is None else max(known, step)
         return known is None
 
-    def examine(self, report: Report, dead_units: dict[str, float]) -> list[Finding]:
-        trace = Trace(report, dead_units)
+    def examine(self, report: Report) -> list[Finding]:
+        trace = Trace(report)
         return [
             Finding(found.kind, found.layer, trace.step if found.since is None else found.since, found.message)
             for found in self._new_symptoms(trace)

@@ -8,7 +8,7 @@ import numpy as np
 
 from hooklog.config import Thresholds
 from hooklog.findings.trace import Recent, Row, Symptom, Trace
-from hooklog.stats.readings import Channel
+from hooklog.probes.inputs import MODEL_INPUT
 
 KIND = "exploding_activation"
 ADVICE = "Try a lower learning rate, a smaller initialisation or a normalisation layer there."
@@ -106,7 +106,7 @@ class ExplodingActivations:
     def _across_depth(self, trace: Trace, large: list[Row], sizes: dict[str, float]) -> _Found:
         if not large:
             return None
-        inputs = [given.rms for given in trace.report.values[Channel.MODEL_INPUT].values() if given.has_statistics]
+        inputs = [given.rms for given in trace.report[MODEL_INPUT].values() if given.has_statistics]
         start = max(self._target_size, inputs[0] if inputs else min(next(iter(sizes.values())), self._factor))
         largest, known = start, self._recent.latest
         for row in large:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from hooklog.config import Thresholds
-from hooklog.findings.origins import gradient_origin, origin_of_change
+from hooklog.findings.origins import origin_of_change
 from hooklog.findings.trace import Recent, Row, Symptom, Trace
 
 KIND = "exploding_gradient"
@@ -52,7 +52,8 @@ class ExplodingGradients:
         recent = max(self._pulls.of(head.name), default=0.0)
         if not is_loss_spike(trace.pull, recent, self._largest_pull, self._factor):
             return None
-        layer, place = gradient_origin(trace.name_of(head), None)
+        layer = trace.name_of(head)
+        place = f"in the loss or other code after {layer}"
         message = f"Its gradient is {head.gradient:.3g}, {trace.pull / recent:,.0f} times the most lately."
         return Symptom(KIND, layer, head.position, f"{message} It grows {place}. {ADVICE}")
 

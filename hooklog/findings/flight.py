@@ -7,15 +7,18 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate, islice
+from itertools import accumulate, islice, repeat
 
 from hooklog.config import Thresholds
 from hooklog.findings import exploding_activations, exploding_gradients, nonfinite
-from hooklog.findings.origins import Origin, forward_origin, gradient_origin
-from hooklog.findings.trace import pull
+from hooklog.findings.origins import forward_origin, origin_behind
+from hooklog.findings.trace import Trace
+from hooklog.probes.flight import MODEL_INPUT_NORM, OUTPUT_NORM
+from hooklog.probes.gradients import OUTPUT_GRAD_NORM
+from hooklog.schema import metrics
 from hooklog.schema.documents import Finding
-from hooklog.stats.readings import Channel
-from hooklog.stats.records import Output, Report, Role
+from hooklog.stats.records import Report
+from hooklog.stats.reduction import drop_gradients
 
 _COMPARED_STEPS = 20
 _LEAST_COMPARED_STEPS = 3
@@ -28,6 +31,10 @@ class FlightRow:
     wall_time: float
     activations: dict[str, float]
     gradients: dict[str, float]
+
+    @property
+    def figures(self) -> dict[str, dict[str, float]]:
+        return {metrics.FLIGHT_ACTIVATION_NORM: self.activations, metrics.FLIGHT_GRAD_OUTPUT_NORM: self.gradients}
 
 
 @dataclass
@@ -49,36 +56,37 @@ class FlightLog:
         self._is_nonfinite = False
 
     def add(self, report: Report) -> Incident | None:
-        facts = report.facts
-        is_skipped = report.overflowed and not nonfinite.overflows_at_any_scale(report)
-        gradients = {} if is_skipped else report.norms[Channel.OUTPUT_GRAD_NORM]
-        row = FlightRow(facts.step, facts.wall_time, report.norms[Channel.OUTPUT_NORM], gradients)
-        finding = self._find_nonfinite(report, row)
+        if report.overflowed and not nonfinite.overflows_at_any_scale(report):
+            drop_gradients(report)
+        trace = Trace(report)
+        row = FlightRow(trace.step, report.facts.wall_time, report[OUTPUT_NORM], report[OUTPUT_GRAD_NORM])
+        finding = self._find_nonfinite(trace, row)
         was_nonfinite, self._is_nonfinite = self._is_nonfinite, finding is not None
         if finding is None:
-            finding = self._find_spike(facts.outputs, row)
+            finding = self._find_spike(trace, row)
         self._ring.append(row)
         if finding is None or was_nonfinite:
             return None
         return Incident(finding, list(self._ring)[-self._steps - 1 :])
 
-    def _find_nonfinite(self, report: Report, row: FlightRow) -> Finding | None:
-        gradients_are_finite = math.isfinite(sum(row.gradients.values()))
+    def _find_nonfinite(self, trace: Trace, row: FlightRow) -> Finding | None:
+        report = trace.report
+        gradients_are_finite = math.isfinite(sum(map(row.gradients.get, report.facts.outputs, repeat(0.0))))
         if gradients_are_finite and math.isfinite(sum(row.activations.values())):
             return None
         names = [name for name in report.facts.outputs if name in row.activations]
         position = self._first_nonfinite(names, row, does_harm=report.overflowed or not gradients_are_finite)
         if position is None and gradients_are_finite:
             return None
-        inputs = report.norms[Channel.MODEL_INPUT_NORM].values()
+        inputs = report[MODEL_INPUT_NORM].values()
         if position is None:
-            broken = {name for name, norm in row.gradients.items() if not math.isfinite(norm)}
-            layer, place = _origin(report.facts.outputs, row, broken)
+            broken = [found for found in trace.rows if not math.isfinite(found.gradient or 0.0)]
+            layer, place = origin_behind(trace, broken[-1])
             evidence = f"Outputs are finite, but the gradient turns non-finite {place}. {nonfinite.CHECK_THE_BACKWARD}"
         elif any(math.isnan(norm) or (math.isinf(norm) and position == 0) for norm in inputs):
             layer, evidence = nonfinite.INPUT, f"The model's input is non-finite. {nonfinite.CHECK_THE_DATA}"
         else:
-            layer = _name_of(report.facts.outputs, names[position])
+            layer = trace.name_of(trace.row(names[position]))
             evidence = (
                 "Its output is the first to be non-finite, from its forward or its parameters. "
                 f"{nonfinite.CHECK_THE_FORWARD}"
@@ -97,22 +105,16 @@ class FlightLog:
             unusual.append(math.isinf(norm) and (is_new or earlier is None))
         return forward_origin(poisoned, unusual)
 
-    def _find_spike(self, outputs: dict[str, Output], row: FlightRow) -> Finding | None:
-        head, tail = _head_and_tail(outputs, row)
-        if head is None:
+    def _find_spike(self, trace: Trace, row: FlightRow) -> Finding | None:
+        if trace.head is None:
             return None
-        gradients, factor = row.gradients, self._limits.exploding_gradient
-        largest = max(gradients, key=gradients.__getitem__)
-        if largest in tail or largest not in outputs or not outputs[largest].shape:
-            largest = max(_body(outputs, row, tail), key=gradients.__getitem__)
-        peak, at_head = gradients[largest], gradients[head]
-        now, finding = pull(at_head, outputs[head]), None
+        factor, finding = self._limits.exploding_gradient, None
+        peak, at_head, now = trace.largest_gradient, trace.gradients[-1], trace.pull
         if len(self._peaks) >= _LEAST_COMPARED_STEPS and 0 < factor * max(self._peaks) <= peak:
-            body = _body(outputs, row, tail)
-            grown = _growths(gradients, [old.gradients for old in self._compared_rows()], body)
+            grown = _growths(row.gradients, [old.gradients for old in self._compared_rows()], trace.graded_names)
             is_from_within = peak > 2 * self._largest_at_head and _is_sharp(list(grown.values()), factor)
             if is_from_within or exploding_gradients.is_loss_spike(now, max(self._pulls), self._largest_pull, factor):
-                finding = self._explain_spike(outputs, row, _most_grown(grown) or body, peak)
+                finding = self._explain_spike(trace, row, (_most_grown(grown) or trace.graded_names)[-1])
         self._peaks.append(peak)
         self._pulls.append(now)
         self._largest_pull, self._largest_at_head = max(self._largest_pull, now), max(self._largest_at_head, at_head)
@@ -121,7 +123,8 @@ class FlightLog:
     def _compared_rows(self) -> Iterator[FlightRow]:
         return islice(reversed(self._ring), _COMPARED_STEPS)
 
-    def _explain_spike(self, outputs: dict[str, Output], row: FlightRow, affected: list[str], peak: float) -> Finding:
+    def _explain_spike(self, trace: Trace, row: FlightRow, last_affected: str) -> Finding:
+        peak, outputs = trace.largest_gradient, trace.report.facts.outputs
         evidence = (
             f"The largest output gradient is {peak:.3g}, against at most {max(self._peaks):.3g} in the "
             f"{len(self._peaks)} steps before."
@@ -131,27 +134,10 @@ class FlightLog:
             name = _most_grown(grown)[0]
             message = f"Its output has grown {grown[name]:,.0f}-fold, and is the first to do so. {evidence}"
             message = f"{message} {exploding_activations.ADVICE} {_WHERE_TO_LOOK}"
-            return Finding(exploding_activations.KIND, _name_of(outputs, name), row.step, message)
-        layer, place = _origin(outputs, row, set(affected))
+            return Finding(exploding_activations.KIND, trace.name_of(trace.row(name)), row.step, message)
+        layer, place = origin_behind(trace, trace.row(last_affected))
         message = f"{evidence} It first grows {place}. {exploding_gradients.ADVICE} {_WHERE_TO_LOOK}"
         return Finding(exploding_gradients.KIND, layer, row.step, message)
-
-
-def _head_and_tail(outputs: dict[str, Output], row: FlightRow) -> tuple[str | None, set[str]]:
-    """The last affine output with a gradient, and the softmax or loss after it, whose gradients swing in any run."""
-    tail: set[str] = set()
-    last = None
-    for name, output in reversed(outputs.items()):
-        if output.shape and name in row.gradients:
-            if output.layer.role is Role.AFFINE:
-                return name, tail
-            last = last or name
-        tail.add(name)
-    return last, set()
-
-
-def _body(outputs: dict[str, Output], row: FlightRow, tail: set[str]) -> list[str]:
-    return [name for name, output in outputs.items() if output.shape and name in row.gradients and name not in tail]
 
 
 def _growths(now: dict[str, float], earlier: list[dict[str, float]], names: list[str]) -> dict[str, float]:
@@ -169,19 +155,3 @@ def _is_sharp(growths: list[float], factor: float) -> bool:
 def _most_grown(growths: dict[str, float]) -> list[str]:
     least = max(growths.values(), default=0.0) ** 0.5
     return [name for name, growth in growths.items() if growth >= least]
-
-
-def _name_of(outputs: dict[str, Output], name: str) -> str:
-    layer = outputs[name].layer.name
-    return layer if layer in outputs else name
-
-
-def _origin(outputs: dict[str, Output], row: FlightRow, affected: set[str]) -> Origin:
-    names = [name for name in outputs if name in row.gradients]
-    last = max((index for index, name in enumerate(names) if name in affected), default=None)
-    if last is None:
-        return gradient_origin(min(affected), None)
-    layer = outputs[names[last]].layer
-    after = next((name for name in names[last + 1 :] if outputs[name].layer != layer), None)
-    consumer = None if after is None else (_name_of(outputs, after), outputs[after].layer)
-    return gradient_origin(_name_of(outputs, names[last]), consumer)

@@ -3,9 +3,11 @@
 import math
 from operator import attrgetter
 
-from hooklog.findings.origins import forward_origin, gradient_origin
+from hooklog.findings.origins import forward_origin, origin_behind
 from hooklog.findings.trace import Row, Symptom, Trace, is_inside
-from hooklog.stats.readings import Channel
+from hooklog.probes.gradients import OUTPUT_GRAD_NORM
+from hooklog.probes.inputs import MODEL_INPUT
+from hooklog.probes.weights import WEIGHT_NORM
 from hooklog.stats.records import Report
 
 KIND = "nonfinite"
@@ -53,7 +55,7 @@ def _in_the_forward(trace: Trace) -> _Found:
     if position is None:
         return None
     row, summary = seen[position]
-    inputs = trace.report.values[Channel.MODEL_INPUT].values()
+    inputs = trace.report[MODEL_INPUT].values()
     if any(given.poisoned or (given.nonfinite and position == 0) for given in inputs):
         count = sum(given.nonfinite for given in inputs)
         return INPUT, f"The model's input holds non-finite values ({count:,}). {CHECK_THE_DATA}"
@@ -68,7 +70,7 @@ def _in_the_forward(trace: Trace) -> _Found:
 def _in_a_parameter(trace: Trace, row: Row) -> _Found:
     """Given the first row whose output is non-finite."""
     parameters, layer = trace.report.facts.parameters, row.layer.name
-    broken = [name for name, norm in trace.report.norms[Channel.WEIGHT_NORM].items() if not math.isfinite(norm)]
+    broken = [name for name, norm in trace.report[WEIGHT_NORM].items() if not math.isfinite(norm)]
     own = [name for name in broken if parameters[name].layer == layer or is_inside(name, layer)]
     if not own and len(broken) != 1:
         return None
@@ -84,17 +86,12 @@ def _in_a_parameter(trace: Trace, row: Row) -> _Found:
 
 
 def _in_the_backward(trace: Trace) -> _Found:
-    if math.isfinite(sum(trace.report.norms[Channel.OUTPUT_GRAD_NORM].values())):
+    if math.isfinite(sum(trace.report[OUTPUT_GRAD_NORM].values())):
         return None
     row = next((row for row in reversed(trace.rows) if row.gradient and not math.isfinite(row.gradient)), None)
     if row is None:
         return None
-    consumer = trace.consumer_of(row)
-    if consumer is None:
-        layer, place = gradient_origin(trace.name_of(row), None)
-    else:
-        is_odd = not _are_finite(trace.parameter_gradients_of(consumer.layer))
-        layer, place = gradient_origin(trace.name_of(row), (trace.name_of(consumer), consumer.layer), is_odd)
+    layer, place = origin_behind(trace, row, lambda after: not _are_finite(trace.parameter_gradients_of(after.layer)))
     return layer, f"The outputs are finite, but the gradient turns non-finite {place}. {CHECK_THE_BACKWARD}"
 
 

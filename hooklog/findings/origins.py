@@ -1,13 +1,13 @@
 """Trace a fault back to the layer where it starts. Samples and the flight recorder share this."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from hooklog.findings.trace import Row, Trace, is_inside
-from hooklog.stats.records import Layer, Role
+from hooklog.stats.records import Role
 from hooklog.stats.summary import Summary
 
 # Not PyTorch's own, but as harmless.
@@ -28,30 +28,29 @@ def forward_origin(poisoned: Sequence[bool], nonfinite: Sequence[bool]) -> int |
     return position
 
 
-def gradient_origin(affected: str, consumer: tuple[str, Layer] | None, consumer_is_odd: bool = False) -> Origin:
-    """A backward meets a fault first at the output of `affected`.
+def origin_behind(trace: Trace, row: Row, is_odd: Callable[[Row], bool] = lambda _: False) -> Origin:
+    """A backward meets a fault first at the output in `row`.
 
     So it arose in the layer that ran next, or in code between the two. A layer of a known kind only passes
     gradients on, unless its other figures are odd as well.
     """
+    affected, consumer = trace.name_of(row), trace.consumer_of(row)
     if consumer is None:
         return Origin(affected, f"in the loss or other code after {affected}")
-    name, layer = consumer
+    name, layer = trace.name_of(consumer), consumer.layer
     if is_inside(affected, layer.name):
         return Origin(affected, f"in the code of {name} that follows {affected}")
     is_known = layer.stock or layer.class_name.endswith(_LIBRARY_LAYERS)
-    if is_known and not consumer_is_odd:
+    if is_known and not is_odd(consumer):
         return Origin(affected, f"between {affected} and {name} (in a function or hook on that output)")
     return Origin(name, f"in the backward of {name}, or in code between {affected} and it")
 
 
 def origin_of_change(trace: Trace, row: Row, factor: float) -> Origin:
     """Where the gradient was multiplied by about `factor`, given that `row` is the last to show it."""
-    consumer = trace.consumer_of(row)
-    if consumer is None:
-        return gradient_origin(trace.name_of(row), None)
-    is_odd = _scales_forward_too(row, consumer, factor) or _is_unstable(trace, consumer, factor)
-    return gradient_origin(trace.name_of(row), (trace.name_of(consumer), consumer.layer), is_odd)
+    return origin_behind(
+        trace, row, lambda consumer: _scales_forward_too(row, consumer, factor) or _is_unstable(trace, consumer, factor)
+    )
 
 
 def _scales_forward_too(row: Row, consumer: Row, factor: float) -> bool:

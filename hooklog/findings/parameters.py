@@ -6,8 +6,8 @@ from collections.abc import Container, Iterable, Iterator
 from hooklog.config import Thresholds
 from hooklog.findings.origins import origin_of_change
 from hooklog.findings.trace import Symptom, Trace
+from hooklog.probes.weights import WEIGHT_NORM
 from hooklog.problems import listed
-from hooklog.stats.readings import Channel
 
 # What never runs, or has rested before, may serve another task. It is given this many times longer.
 _LONGER = 5
@@ -37,7 +37,7 @@ class _Weights:
         self.have_moved: set[str] = set()
 
     def follow(self, trace: Trace, names: Iterable[str]) -> None:
-        norms, before = trace.report.norms[Channel.WEIGHT_NORM], self._norms
+        norms, before = trace.report[WEIGHT_NORM], self._norms
         self._norms = {name: norms[name] for name in names if name in norms}
         self.have_moved = {
             name

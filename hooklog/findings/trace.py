@@ -1,4 +1,4 @@
-"""What the rules see: one sample's layers in execution order. And what they give back: symptoms."""
+"""What the rules see: one step's layers in execution order, from a sample or the flight recorder."""
 
 import math
 from collections import deque
@@ -8,7 +8,9 @@ from functools import cached_property
 from itertools import count, islice
 from typing import NamedTuple
 
-from hooklog.stats.readings import Channel
+from hooklog.probes.activations import OUTPUT
+from hooklog.probes.gradients import GRAD_NORM, OUTPUT_GRAD_NORM
+from hooklog.schema import metrics
 from hooklog.stats.records import Layer, Output, Report, Role
 from hooklog.stats.summary import Summary
 
@@ -42,11 +44,12 @@ class Row:
 class Trace:
     """Rules screen a sample by its plain figures. Rows are made only for one that looks odd."""
 
-    def __init__(self, report: Report, dead_units: dict[str, float]) -> None:
-        self.report, self.dead_units, self.step = report, dead_units, report.facts.step
-        self.summaries = report.values[Channel.OUTPUT]
-        self.parameter_gradients = report.norms[Channel.PARAMETER_GRAD_NORM]
-        self._norms = norms = report.norms[Channel.OUTPUT_GRAD_NORM]
+    def __init__(self, report: Report) -> None:
+        self.report, self.step = report, report.facts.step
+        self.dead_units: dict[str, float] = report.figures[metrics.DEAD_UNITS]
+        self.summaries = report[OUTPUT]
+        self.parameter_gradients = report[GRAD_NORM]
+        self._norms = norms = report[OUTPUT_GRAD_NORM]
         self._names = list(report.facts.outputs)
         self._end_of_body = self._find_end_of_body()
         self.body_outputs = list(islice(report.facts.outputs.items(), self._end_of_body))

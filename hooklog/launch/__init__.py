@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from hooklog.config import Config
 from hooklog.launch import script
-from hooklog.publish.folders import Folder
+from hooklog.sinks.folders import Folder
 
 if TYPE_CHECKING:
     from hooklog.launch.autowatch import AutoWatch

@@ -1,4 +1,4 @@
-"""The text of a run: its format, layers, settings and findings. Each is written when it changes."""
+"""The text of a run: its format, layers, settings and findings."""
 
 import dataclasses
 from typing import Any
@@ -16,8 +16,7 @@ class Catalog:
         self._layers: dict[str, dict[str, Any]] = {}
         self._parameters: dict[str, dict[str, Any]] = {}
         self._optimizers: list[str] = []
-        self._texts: dict[str, str] = {}
-        self._unwritten: dict[str, None] = {}
+        self.texts: dict[str, str] = {}
         self._finding_steps: dict[str, int] = {}
         version = {"version": documents.FORMAT_VERSION, "hooklog": VERSION, "prefix": self._prefix}
         self._set(tags.FORMAT, version)
@@ -69,32 +68,16 @@ class Catalog:
 
     def add_finding(self, finding: Finding) -> None:
         tag = tags.finding_tag(finding.kind, finding.layer, self._prefix)
-        if tag not in self._texts:
+        if tag not in self.texts:
             self._finding_steps[tag] = finding.step
-            self._keep(tag, documents.encode_finding(finding))
+            self.texts[tag] = documents.encode_finding(finding)
 
     def restart(self, step: int) -> None:
-        """Readers take a new format document, and the sample after it, as the start of a resumed run."""
         for tag in [tag for tag, since in self._finding_steps.items() if since >= step]:
-            del self._finding_steps[tag], self._texts[tag]
-        self.mark_lost()
+            del self._finding_steps[tag], self.texts[tag]
 
     def _set(self, document: str, fields: dict[str, Any]) -> None:
-        self._keep(tags.tag(tags.TEXT, document, self._prefix), documents.encode(document, fields))
-
-    def _keep(self, tag: str, text: str) -> None:
-        self._texts[tag] = text
-        self._unwritten[tag] = None
-
-    def unwritten(self) -> dict[str, str]:
-        return {tag: self._texts[tag] for tag in self._unwritten}
-
-    def mark_written(self) -> None:
-        self._unwritten = {}
-
-    def mark_lost(self) -> None:
-        """A new file must stand on its own."""
-        self._unwritten = dict.fromkeys(self._texts)
+        self.texts[tags.tag(tags.TEXT, document, self._prefix)] = documents.encode(document, fields)
 
 
 def _plain(value: Any) -> Any:

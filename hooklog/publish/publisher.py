@@ -1,60 +1,85 @@
-"""What the background thread does with each step: reduce, pool, diagnose and write."""
+"""What the background thread does with each step: reduce, pool, diagnose and deliver."""
 
-import logging
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from hooklog.config import Config
 from hooklog.findings.diagnoser import Diagnoser
 from hooklog.findings.flight import Incident
+from hooklog.findings.register import Register
+from hooklog.probes.registry import add_figures
 from hooklog.problems import Problems
 from hooklog.publish import ranks
 from hooklog.publish.catalog import Catalog
-from hooklog.publish.events import Events, add_report
 from hooklog.publish.exchange import Exchange
-from hooklog.publish.sink import Sink
 from hooklog.schema import metrics, tags
 from hooklog.schema.documents import Finding
+from hooklog.sinks.sink import Delivery, Entry, Sink
 from hooklog.stats.records import Report, Snapshot
 from hooklog.stats.reduction import drop_gradients, reduce
-
-logger = logging.getLogger("hooklog")
 
 _INCIDENT_WAIT_SECONDS = 1.0
 
 
+class Totals(NamedTuple):
+    dropped: int
+    overflows: int
+    findings: Sequence[Finding]
+
+
 class Publisher:
-    def __init__(self, config: Config, sink: Sink | None, problems: Problems, is_hurried: Callable[[], bool]) -> None:
-        """Only rank 0 has a sink."""
-        self._config, self._sink, self._problems, self._is_hurried = config, sink, problems, is_hurried
-        self._catalog = Catalog(config)
+    """Every method runs on the background thread. Other threads may read `totals`, and nothing else."""
+
+    def __init__(
+        self,
+        config: Config,
+        sinks: Sequence[Sink],
+        problems: Problems,
+        is_hurried: Callable[[], bool],
+        announce: Callable[[Finding], None],
+    ) -> None:
+        """Only rank 0 has sinks. The first is the run's record."""
+        self._config, self._sinks, self._problems = config, sinks, problems
+        self._is_hurried, self._announce = is_hurried, announce
+        self._catalog, self._register = Catalog(config), Register()
         self._diagnoser = self._new_diagnoser()
-        self._generation: int | None = None
+        self._undelivered: list[Finding] = []
+        self._attempt = self._dropped = self._overflows = 0
         self._counted = (-1, 0)
+        """The step at which the count of dropped samples was last written, and that count."""
         self._flight_written = -1
-        self.world = 1
-        self.exchange: Exchange | None = None
-        self.dropped = self.overflows = 0
-        self.findings: list[Finding] = []
-        self._abandoned: list[Finding] = []
-        self.unannounced: deque[Finding] = deque()
+        self._world = 1
+        self._exchange: Exchange | None = None
+
+    @property
+    def totals(self) -> Totals:
+        return Totals(self._dropped, self._overflows, self._register.findings)
+
+    def load(self, totals: Totals) -> None:
+        self._dropped, self._overflows, _ = totals
+        self._register = Register(totals.findings)
+
+    def count_dropped(self, count: int) -> None:
+        self._dropped += count
+
+    def join(self, rank: int, world: int, exchange: Exchange | None) -> None:
+        self._world, self._exchange = world, exchange
+        if rank:
+            self._close_sinks()
 
     def _new_diagnoser(self) -> Diagnoser | None:
         thresholds = self._config.thresholds
         return None if thresholds is None else Diagnoser(thresholds, bool(self._config.flight_recorder))
 
-    def restart(self, step: int, loaded: Sequence[Finding]) -> None:
-        """Training goes on from `step`. What was learnt from that step or a later one no longer holds.
-
-        Findings that the user has `loaded` stay in the watcher's list, but those of such steps hide no new one.
-        """
-        self._abandoned = [finding for finding in loaded if finding.step >= step]
-        self.findings[:] = [finding for finding in self.findings if finding.step < step] + self._abandoned
+    def restart(self, step: int, keeps_findings: bool) -> None:
+        """Training goes on from `step`. What was learnt from that step or a later one no longer holds."""
+        self._register.abandon_from(step, keeps_findings)
         self._catalog.restart(step)
         self._diagnoser = self._new_diagnoser()
         self._flight_written = min(self._flight_written, step - 1)
         self._counted = (step, self._counted[1])
+        self._attempt += 1
 
     def publish(self, snapshot: Snapshot) -> None:
         facts = snapshot.facts
@@ -64,132 +89,116 @@ class Publisher:
                 return
             if report.overflowed:
                 drop_gradients(report)
-                self.overflows += not facts.label
-            dead_units = report.dead_units()
-            events = Events(facts.step, facts.wall_time, self._config.tag_prefix, facts.label)
-            add_report(events, report, dead_units, self._config)
+                self._overflows += not facts.label
+            add_figures(report)
             self._catalog.note(report)
         except Exception as error:
-            self.dropped += 1
+            self._dropped += 1
             self._problems.fail("preparing a sample", error, "Such samples are counted in overview/dropped_steps.")
             return
         if not facts.label:
-            self._diagnose(report, dead_units)
-            self._add_counts(events, facts.step)
-        if not self._write(facts.step, events.messages()):
-            self.dropped += 1
+            self._diagnose(report)
+            report.figures[tags.OVERVIEW].update(self._counts(facts.step))
+        entry = self._entry(facts.step, facts.wall_time, report.figures, facts.label)
+        entry.is_sample = not facts.label
+        self._dropped += not self._deliver(facts.step, [entry])
 
     def _pooled(self, report: Report) -> Report | None:
-        most = self._config.histogram_values
-        if self._sink is None:
-            if self.exchange is not None and not self.exchange.send(ranks.share_of(report, self.world, most)):
-                self.dropped += 1
+        most, exchange = self._config.histogram_values, self._exchange
+        if not self._sinks:
+            self._dropped += exchange is not None and not exchange.send(ranks.share_of(report, self._world, most))
             return None
-        if self.world == 1:
+        if self._world == 1:
             return report
         others = {}
         try:
-            others = {} if self.exchange is None else self.exchange.collect(report, self._is_hurried)
+            others = {} if exchange is None else exchange.collect(report, self._is_hurried)
             self._take_in(self._remote_incidents())
         except RuntimeError as error:
-            self.exchange = None
+            self._exchange = None
             self._problems.fail("reading the other ranks' samples", error, "From here on figures are rank 0's own.")
-        return ranks.pool({0: report, **others}, self.world, most, self._problems)
+        return ranks.pool({0: report, **others}, self._world, most, self._problems)
 
-    def _diagnose(self, report: Report, dead_units: dict[str, float]) -> None:
+    def _diagnose(self, report: Report) -> None:
         try:
-            for finding in self._diagnoser.examine(report, dead_units) if self._diagnoser else ():
-                self._announce(finding)
+            for finding in self._diagnoser.examine(report) if self._diagnoser else ():
+                self._report(finding)
         except Exception as error:
             self._problems.fail("looking for findings", error, "The figures are still written.")
 
-    def _announce(self, finding: Finding) -> None:
-        finding = Finding(finding.kind, self._config.tag_prefix + finding.layer, finding.step, finding.message)
-        known = next((old for old in self.findings if (old.kind, old.layer) == (finding.kind, finding.layer)), None)
-        if known is not None and known in self._abandoned:
-            self._abandoned.remove(known)
-            self.findings.remove(known)
-            known = None
+    def _report(self, found: Finding) -> None:
+        finding = Finding(found.kind, self._config.tag_prefix + found.layer, found.step, found.message)
         # One that came with a checkpoint is no news, but this folder may not have it.
-        self._catalog.add_finding(known or finding)
-        if known is None:
-            self.findings.append(finding)
-            self.unannounced.append(finding)
-            logger.warning("hooklog: %s", finding)
+        self._catalog.add_finding(known := self._register.add(finding))
+        if known is finding:
+            self._undelivered.append(finding)
+            self._announce(finding)
 
     def publish_incident(self, incident: Incident) -> None:
-        if self._sink is None:
-            if self.exchange is not None:
-                self.exchange.send_incident(incident.on_rank(self.exchange.rank))
+        if not self._sinks:
+            if self._exchange is not None:
+                self._exchange.send_incident(incident.on_rank(self._exchange.rank))
             return
-        if self.exchange is not None:
+        if self._exchange is not None:
             # A NaN that reaches rank 0 now may have been born on another rank a step ago.
             time.sleep(_INCIDENT_WAIT_SECONDS)
         self._take_in([incident, *self._remote_incidents()])
 
     def _remote_incidents(self) -> list[Incident]:
-        return self.exchange.collect_incidents() if self.exchange and self._config.flight_recorder else []
+        return self._exchange.collect_incidents() if self._exchange and self._config.flight_recorder else []
 
     def _take_in(self, incidents: list[Incident]) -> None:
         for incident in sorted(incidents, key=lambda incident: incident.finding.step):
             if self._diagnoser is not None and self._diagnoser.adopt(incident.finding):
-                self._announce(incident.finding)
-            written = []
-            for row in incident.rows:
-                # A tag's steps must only go up: TensorBoard hides what came before a lower one.
-                if row.step > self._flight_written:
-                    self._flight_written = row.step
-                    events = Events(row.step, row.wall_time, self._config.tag_prefix)
-                    events.scalars(metrics.FLIGHT_ACTIVATION_NORM, row.activations)
-                    events.scalars(metrics.FLIGHT_GRAD_OUTPUT_NORM, row.gradients)
-                    written += events.messages()
-            self._write(incident.finding.step, written)
+                self._report(incident.finding)
+            # A tag's steps must only go up: TensorBoard hides what came before a lower one.
+            rows = [row for row in incident.rows if row.step > self._flight_written]
+            self._flight_written = rows[-1].step if rows else self._flight_written
+            self._deliver(incident.finding.step, [self._entry(row.step, row.wall_time, row.figures) for row in rows])
 
-    def _add_counts(self, events: Events, step: int) -> None:
-        counts = {metrics.DROPPED_STEPS: self.dropped, metrics.OVERFLOW_STEPS: self.overflows}
-        events.scalars(tags.OVERVIEW, {name: count for name, count in counts.items() if count})
-        self._counted = (step, self.dropped)
-
-    def count_dropped(self, count: int) -> None:
-        self.dropped += count
-
-    def give_up_sink(self) -> None:
-        """This process has turned out not to be rank 0."""
-        if self._sink is not None:
-            self._sink.close()
-        self._sink = None
+    def _counts(self, step: int) -> dict[str, int]:
+        self._counted = (step, self._dropped)
+        counts = {metrics.DROPPED_STEPS: self._dropped, metrics.OVERFLOW_STEPS: self._overflows}
+        return {name: count for name, count in counts.items() if count}
 
     def settle(self, step: int) -> None:
         """Write a count of dropped steps that no sample has carried yet. `step` is the latest dropped."""
-        if self._sink is not None and self.dropped > self._counted[1]:
+        if self._sinks and self._dropped > self._counted[1]:
             step = max(step, self._counted[0])
-            events = Events(step, time.time(), self._config.tag_prefix)
-            self._add_counts(events, step)
-            self._write(step, events.messages())
+            self._deliver(step, [self._entry(step, time.time(), {tags.OVERVIEW: self._counts(step)})])
 
-    def _write(self, step: int, events: list[bytes]) -> bool:
-        assert self._sink is not None
-        try:
-            if (generation := self._sink.generation()) != self._generation:
-                self._generation = generation
-                self._catalog.mark_lost()
-            texts = Events(step, time.time())
-            for tag, text in self._catalog.unwritten().items():
-                texts.text(tag, text)
-            self._sink.write(texts.messages() + events)
-        except Exception as error:
-            self._problems.fail(
-                f"writing to {self._sink.folder.location}",
-                error,
-                "Samples are counted in overview/dropped_steps until a new file can be started.",
-            )
-            return False
-        self._catalog.mark_written()
-        return True
+    def _entry(self, step: int, wall_time: float, figures: Mapping[str, Mapping[str, Any]], label: str = "") -> Entry:
+        entry = Entry(step, wall_time)
+        for metric, named in figures.items():
+            if named:
+                is_histogram = metric != tags.OVERVIEW and metrics.BY_NAME[metric].kind == "histogram"
+                stem = tags.tag(metric, "", self._config.tag_prefix, label)
+                (entry.histograms if is_histogram else entry.scalars)[stem] = named
+        return entry
+
+    def _deliver(self, step: int, entries: list[Entry]) -> bool:
+        """False if the run's record could not take them."""
+        delivery = Delivery(step, entries, self._undelivered, self._catalog.texts, self._attempt)
+        self._undelivered, is_recorded = [], True
+        for sink in self._sinks:
+            try:
+                sink.write(delivery)
+            except Exception as error:
+                outcome = "The event files are still written."
+                if sink is self._sinks[0]:
+                    is_recorded = False
+                    outcome = "Samples are counted in overview/dropped_steps until a new file can be started."
+                self._problems.fail(f"writing to {sink}", error, outcome)
+        return is_recorded
+
+    def _close_sinks(self) -> None:
+        sinks, self._sinks = self._sinks, ()
+        for sink in sinks:
+            sink.close()
 
     def close(self) -> None:
-        if self._sink is not None:
+        if self._sinks:
             self._take_in(self._remote_incidents())
-            self._sink.close()
-        if self.exchange is not None:
-            self.exchange.close()
+            self._close_sinks()
+        if self._exchange is not None:
+            self._exchange.close()

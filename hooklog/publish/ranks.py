@@ -5,17 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from hooklog.problems import Problems, listed
-from hooklog.stats import summary
-from hooklog.stats.readings import (
-    LAYER_GRADIENTS,
-    NORMS,
-    PARAMETER_CHANNELS,
-    UNITS,
-    Channel,
-    Placement,
-    pool_norms,
-    pool_units,
-)
+from hooklog.stats.ledger import Channel, Placement
 from hooklog.stats.records import Report
 
 
@@ -25,13 +15,10 @@ def share_of(report: Report, world: int, most: int | None) -> Report:
     quota = None if most is None else max(16, 2 * most // world)
     facts = replace(report.facts, parameters={}, optimizers=[])
     shared = Report(facts, placements=report.placements, incomplete=report.incomplete, overflowed=report.overflowed)
-    for source, target in zip(_tables(report), _tables(shared)):
-        for channel, named in source.items():
-            for name, figure in named.items():
-                if (channel, name) in report.placements or (channel not in PARAMETER_CHANNELS and facts.peers):
-                    if isinstance(figure, summary.Summary) and quota is not None and figure.draw.size > quota:
-                        figure = replace(figure, draw=summary.redraw([figure], quota))
-                    target[channel][name] = figure
+    for channel, named in report.pooled.items():
+        for name, figure in named.items():
+            if (channel, name) in report.placements or (facts.peers and not channel.of_parameters):
+                shared[channel][name] = figure if quota is None else channel.accumulator.thinned(figure, quota)
     return shared
 
 
@@ -47,30 +34,29 @@ def pool(reports: dict[int, Report], world: int, most: int | None, problems: Pro
     incomplete = set().union(*(report.incomplete for report in reports.values()))
 
     unpooled = []
-    for index, table in enumerate(_tables(pooled)):
-        pieces: dict[tuple[Channel, str], dict[int, Any]] = defaultdict(dict)
-        for rank, report in sorted(reports.items()):
-            for channel, named in _tables(report)[index].items():
-                for name, figure in named.items():
-                    pieces[channel, name][rank] = figure
-        for (channel, name), figures in pieces.items():
-            if (channel, name) in incomplete or not (0 in figures or figures.keys() & peers):
-                continue
-            is_parameter = channel in PARAMETER_CHANNELS
-            if (channel, name) in own.placements:
-                places = {rank: reports[rank].placements.get((channel, name)) for rank in figures}
-                ranks, replicas = _whole_replicas(places, only_first=is_parameter)
-                behind = sorted(figures)
-            else:
-                behind = [0] if is_parameter else peers
-                ranks, replicas = [rank for rank in behind if rank in figures], len(behind)
-            if not ranks:
-                unpooled.append(name)
-                facts.gradients_whole &= not is_parameter
-                continue
-            table[channel][name] = _joined(channel, [figures[rank] for rank in ranks], replicas, most)
-            if not is_parameter and len(behind) < world and name in facts.outputs:
-                pooled.ranks[name] = behind
+    pieces: dict[tuple[Channel[Any], str], dict[int, Any]] = defaultdict(dict)
+    for rank, report in sorted(reports.items()):
+        for channel, named in report.pooled.items():
+            for name, figure in named.items():
+                pieces[channel, name][rank] = figure
+    for (channel, name), figures in pieces.items():
+        if (channel, name) in incomplete or not (0 in figures or figures.keys() & peers):
+            continue
+        is_parameter = channel.of_parameters
+        if (channel, name) in own.placements:
+            places = {rank: reports[rank].placements.get((channel, name)) for rank in figures}
+            ranks, replicas = _whole_replicas(places, only_first=is_parameter)
+            behind = sorted(figures)
+        else:
+            behind = [0] if is_parameter else peers
+            ranks, replicas = [rank for rank in behind if rank in figures], len(behind)
+        if not ranks:
+            unpooled.append(name)
+            facts.gradients_whole &= not is_parameter
+            continue
+        pooled[channel][name] = _joined(channel, [figures[rank] for rank in ranks], replicas, most)
+        if not is_parameter and len(behind) < world and name in facts.outputs:
+            pooled.ranks[name] = behind
     _name_what_is_missing(own, set(reports), world, unpooled, problems)
     return pooled
 
@@ -78,10 +64,6 @@ def pool(reports: dict[int, Report], world: int, most: int | None, problems: Pro
 def expected_ranks(own: Report, world: int) -> frozenset[int]:
     """The ranks that hold a part of this model's figures."""
     return frozenset(range(world)) if own.facts.tensor_parallel else own.facts.peers or frozenset({0})
-
-
-def _tables(report: Report) -> tuple[dict[Channel, dict[str, Any]], ...]:
-    return report.values, report.norms, report.units
 
 
 def _whole_replicas(places: dict[int, Placement | None], only_first: bool) -> tuple[list[int], int]:
@@ -95,15 +77,10 @@ def _whole_replicas(places: dict[int, Placement | None], only_first: bool) -> tu
     return [rank for holders in whole for rank in holders.values()], len(whole)
 
 
-def _joined(channel: Channel, figures: list[Any], replicas: int, most: int | None) -> Any:
+def _joined(channel: Channel[Any], figures: list[Any], replicas: int, most: int | None) -> Any:
+    joined = channel.accumulator.pool(figures, most)
     # Each rank differentiates its own loss, and the step's loss is their mean.
-    divisor = replicas if channel in LAYER_GRADIENTS else 1
-    if channel in NORMS:
-        return pool_norms(figures) / divisor
-    if channel in UNITS:
-        return pool_units(figures)
-    joined = summary.pool(figures, most)
-    return joined if divisor == 1 else joined.divided(divisor)
+    return channel.accumulator.divided(joined, replicas) if channel.is_gradient and replicas > 1 else joined
 
 
 def _name_what_is_missing(own: Report, present: set[int], world: int, unpooled: list[str], problems: Problems) -> None:

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from hooklog.stats.readings import Channel, Data, Ledger, Placement, host
-from hooklog.stats.summary import Array, Summary
+from hooklog.stats.accumulators import Figure
+from hooklog.stats.ledger import Channel, Ledger, Placement
+from hooklog.stats.readings import Data, host
 
 
 class Role(Enum):
@@ -84,7 +83,7 @@ class Snapshot:
     ledger: Ledger
     segments: list[Segment]
     found_inf: list[Data]
-    incomplete: set[tuple[Channel, str]]
+    incomplete: set[tuple[Channel[Any], str]]
     """Entries that lack a part, and must not be written."""
     is_flight: bool = False
     complete: Callable[["Snapshot"], None] | None = None
@@ -103,27 +102,15 @@ class Report:
     """Final figures: unscaled, and pooled over calls."""
 
     facts: Facts
-    values: dict[Channel, dict[str, Summary]] = field(default_factory=lambda: defaultdict(dict))
-    norms: dict[Channel, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
-    units: dict[Channel, dict[str, Array]] = field(default_factory=lambda: defaultdict(dict))
-    placements: dict[tuple[Channel, str], Placement] = field(default_factory=dict)
-    incomplete: set[tuple[Channel, str]] = field(default_factory=set)
+    pooled: dict[Channel[Any], dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    figures: dict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    """What the probes make of them, by metric."""
+    placements: dict[tuple[Channel[Any], str], Placement] = field(default_factory=dict)
+    incomplete: set[tuple[Channel[Any], str]] = field(default_factory=set)
     overflowed: bool = False
     scale: float | None = None
     ranks: dict[str, list[int]] = field(default_factory=dict)
     """The ranks behind a layer's figures, where those are not all of them."""
 
-    def dead_units(self) -> dict[str, float]:
-        """The share of each layer's units that were off for the whole step."""
-        shares = {}
-        for name, on in self.units[Channel.OUTPUT_UNITS].items():
-            count = np.count_nonzero(on)
-            if count < on.size and self.facts.outputs[name].layer.role is Role.AFFINE:
-                # Never positive is no fault in itself (logits are often so): no gradient must pass, too.
-                passing = self.units[Channel.GRAD_UNITS].get(name)
-                if passing is None or passing.size != on.size:
-                    continue
-                count = np.count_nonzero(on | passing)
-            if on.size:
-                shares[name] = 1 - int(count) / on.size
-        return shares
+    def __getitem__(self, channel: Channel[Figure]) -> dict[str, Figure]:
+        return self.pooled[channel]

@@ -19,7 +19,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 import hooklog
 from hooklog.core.steps import recorder
-from hooklog.publish import folders, worker
+from hooklog.publish import worker
+from hooklog.sinks import folders
 
 
 class Disk:

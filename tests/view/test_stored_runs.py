@@ -19,13 +19,13 @@ from support import mlp, sgd, train, warns_once
 from torch.utils.tensorboard import SummaryWriter
 
 import hooklog
-from hooklog.publish import catalog
+from hooklog.sinks.sink import Delivery
 
 
 @pytest.fixture(params=["a new watcher", "the same watcher", "the same watcher, as 0.1.0 wrote it"])
 def new_watcher(request, monkeypatch):
     if "0.1.0" in request.param:
-        monkeypatch.setattr(catalog.Catalog, "mark_lost", lambda _: None)
+        monkeypatch.setattr("hooklog.publish.publisher.Delivery", lambda *fields: Delivery(*fields[:-1], attempt=0))
     return request.param == "a new watcher"
 
 

@@ -8,8 +8,10 @@ from functools import partial
 from typing import Any
 
 from hooklog.core import internals
-from hooklog.core.steps.tools import Tools
-from hooklog.stats.readings import Ledger
+from hooklog.core.capture.leaf_hooks import LeafHooks
+from hooklog.core.guard import Guard
+from hooklog.core.model.selection import Selection
+from hooklog.stats.ledger import Ledger
 
 
 class Backward:
@@ -29,9 +31,16 @@ class Backward:
 class Backwards:
     """Reentrant checkpoints and threads run several graph tasks at once. Together they are one `Backward`."""
 
-    def __init__(self, tools: Tools, begins: Callable[[], None], ended: Callable[[Backward], None]) -> None:
+    def __init__(
+        self,
+        selection: Selection,
+        leaf_hooks: LeafHooks,
+        guard: Guard,
+        begins: Callable[[], None],
+        ended: Callable[[Backward], None],
+    ) -> None:
         """Neither function is called for `autograd.grad`. `begins` is for any model's backward, `ended` for ours."""
-        self._selection, self._guard, self._leaf_hooks = tools.selection, tools.guard, tools.leaf_hooks
+        self._selection, self._guard, self._leaf_hooks = selection, guard, leaf_hooks
         self._begins, self._ended = begins, ended
         self._lock = threading.RLock()
         self._current = Backward()

@@ -1,7 +1,6 @@
 """What the hooks tell a sample: a `Call` from eager code, an `Event` from inside a compiled graph."""
 
 from dataclasses import dataclass
-from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -9,20 +8,9 @@ from torch.utils.hooks import RemovableHandle
 
 from hooklog.core.capture.outputs import inputs_of, named_tensors
 from hooklog.core.capture.passes import Verdict
-from hooklog.stats.readings import Placement
+from hooklog.probes.probe import Source
+from hooklog.stats.ledger import Placement
 from hooklog.stats.records import Layer
-
-
-class Source(Enum):
-    OUTPUT = "output"
-    INPUT = "input"
-    MODEL_INPUT = "model_input"
-    OUTPUT_GRADIENT = "output_gradient"
-    INPUT_GRADIENT = "input_gradient"
-    UNREAD_OUTPUT = "unread_output"
-
-    __hash__ = object.__hash__
-
 
 GRADIENT_OF = {Source.OUTPUT: Source.OUTPUT_GRADIENT, Source.INPUT: Source.INPUT_GRADIENT}
 

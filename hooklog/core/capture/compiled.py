@@ -21,12 +21,13 @@ from torch import Tensor
 
 from hooklog.core import internals
 from hooklog.core.capture import dynamo
-from hooklog.core.capture.calls import GRADIENT_OF, Source
+from hooklog.core.capture.calls import GRADIENT_OF
 from hooklog.core.capture.gradient_hooks import hook_gradient
 from hooklog.core.capture.passes import Verdict, verdict
 from hooklog.core.model import topology
 from hooklog.core.reduce import layouts
-from hooklog.stats.readings import Placement
+from hooklog.probes.probe import Source
+from hooklog.stats.ledger import Placement
 
 Receiver = Callable[[Source, str, Tensor | None, Placement | None, Verdict, bool], None]
 

@@ -16,11 +16,17 @@ from torch import Tensor
 
 from hooklog.core import internals
 from hooklog.core.capture.backward import Backward
-from hooklog.core.capture.calls import GRADIENT_OF, Source
+from hooklog.core.capture.calls import GRADIENT_OF
 from hooklog.core.model import topology
-from hooklog.core.probes.meters import CHANNELS
-from hooklog.core.steps.tools import Tools
-from hooklog.stats.readings import Data, Ledger, Norm, PendingCopy, norms_of
+from hooklog.core.model.deepspeed import DeepSpeed
+from hooklog.core.model.selection import Selection
+from hooklog.core.reduce.measure import Measure
+from hooklog.probes.probe import Source
+from hooklog.probes.registry import Probes
+from hooklog.problems import Problems
+from hooklog.stats.accumulators import norms_of
+from hooklog.stats.ledger import Ledger
+from hooklog.stats.readings import Data, Norm, PendingCopy
 from hooklog.stats.records import Segment, Snapshot
 
 # Past this many, a backward joins the one before it whatever they reached, so that memory stays flat.
@@ -53,9 +59,18 @@ class Contribution:
 
 
 class Contributions:
-    def __init__(self, tools: Tools, follows_updates: bool) -> None:
+    def __init__(
+        self,
+        selection: Selection,
+        deepspeed: DeepSpeed,
+        probes: Probes,
+        measure: Measure,
+        problems: Problems,
+        follows_updates: bool,
+    ) -> None:
         """Without `follows_updates`, as in a capture, every backward counts."""
-        self._tools, self._follows_updates = tools, follows_updates
+        self._selection, self._deepspeed, self._probes, self._measure = selection, deepspeed, probes, measure
+        self._problems, self._follows_updates = problems, follows_updates
         self._all: list[Contribution] = []
         self._ever_reached: set[str] = set()
         self._updated: set[str] = set()
@@ -73,8 +88,8 @@ class Contributions:
         return any(made.awaits_scale and made.ledger.entries for made in self._all)
 
     def add(self, backward: Backward) -> Contribution:
-        parameters = self._tools.selection.live()
-        if self._tools.topology.deepspeed.engine is not None or (
+        parameters = self._selection.live()
+        if self._deepspeed.engine is not None or (
             torch.distributed.is_available()
             and torch.distributed.is_initialized()
             and any(map(internals.hidden_by, parameters.values()))
@@ -94,7 +109,7 @@ class Contributions:
             last.pending |= new.pending
             last.used |= new.used
             last.awaits_scale = True
-        if not self._tools.topology.deepspeed.scales_the_loss:
+        if not self._deepspeed.scales_the_loss:
             last.ledger.absorb(backward.ledger)
         return last
 
@@ -102,13 +117,13 @@ class Contributions:
         return bool(made.pending or made.used or made.pending_at_tick) or not self._ever_reached
 
     def before_backward(self) -> None:
-        parameters = self._tools.selection.live() if self._left else {}
+        parameters = self._selection.live() if self._left else {}
         self.find_cleared(parameters)
         marks = _marks(parameters, self._left)
         changed = [name for name, mark in marks.items() if mark[0] == self._left[name][0] and mark != self._left[name]]
         self._left.update(marks)
         gradients = {name: values for name in changed if (values := _local(parameters[name].grad)) is not None}
-        for name, norm in zip(gradients, self._tools.measure.norms(gradients.values())):
+        for name, norm in zip(gradients, self._measure.norms(gradients.values())):
             if any(isinstance(part, PendingCopy) for part in norm):
                 for made in self._all:
                     made.rewritten += [(name, norm)] if name in made.pending else []
@@ -187,9 +202,9 @@ class Contributions:
         # Recomputed and compiled forwards make a new hook each time. There only the counts can tell.
         repeated.update(key for key, count in arrivals.items() if 0 < calls.get(key, 0) < count)
         if repeated:
-            self._tools.problems.warn("two backwards", _TWO_BACKWARDS.format(name=min(name for _, name in repeated)))
+            self._problems.warn("two backwards", _TWO_BACKWARDS.format(name=min(name for _, name in repeated)))
         snapshot.incomplete.update(
-            (channel, name) for kind, name in repeated for channel in CHANNELS[GRADIENT_OF[kind]]
+            (channel, name) for kind, name in repeated for channel in self._probes.channels[GRADIENT_OF[kind]]
         )
         snapshot.segments += [Segment(made.ledger, made.scale) for made in counted if made.ledger.entries]
         self.clear()

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from hooklog.core import internals
 from hooklog.core.capture import compiled, module_calls
-from hooklog.core.capture.calls import Call, CallListener, Event, Source
+from hooklog.core.capture.calls import Call, CallListener, Event
 from hooklog.core.capture.outputs import MAX_DEPTH, MAX_TENSORS, hides_tensors, inputs_of, named_tensors
 from hooklog.core.capture.passes import Verdict
-from hooklog.core.model.selection import Member
-from hooklog.core.steps.tools import Tools
-from hooklog.stats.readings import Placement
+from hooklog.core.guard import Guard
+from hooklog.core.model.selection import Member, Selection
+from hooklog.probes.probe import Source
+from hooklog.stats.ledger import Placement
 from hooklog.stats.records import Layer
 
 TAP = "tap"
@@ -37,8 +38,8 @@ _UNREAD = (
 
 
 class Hooks:
-    def __init__(self, tools: Tools) -> None:
-        self.tools = tools
+    def __init__(self, selection: Selection, guard: Guard, records_inputs: bool) -> None:
+        self.selection, self.guard, self.records_inputs = selection, guard, records_inputs
         self.listeners: tuple[CallListener, ...] = ()
         self.by_module: dict[int, ModuleHook] = {}
         self._version = 0
@@ -48,7 +49,7 @@ class Hooks:
         self.attached = self.may_have_changed = self._looked_without_gradients = False
 
     def attach(self) -> None:
-        selection = self.tools.selection
+        selection = self.selection
         if self.attached and self._version == selection.version:
             return
         if self._version != selection.version:
@@ -79,10 +80,10 @@ class Hooks:
         self.may_have_changed = not torch.is_grad_enabled()
         if not (self.may_have_changed and self._looked_without_gradients):
             self._looked_without_gradients = True
-            self.tools.guard.run("looking for new layers", self._select_again)
+            self.guard.run("looking for new layers", self._select_again)
 
     def _select_again(self) -> None:
-        self.tools.selection.refresh()
+        self.selection.refresh()
         self.attach()
 
     def enter(self, call: Call) -> None:
@@ -97,9 +98,9 @@ class Hooks:
         if call.recorded and not isinstance(call.output, Tensor):
             outputs, is_cut = named_tensors(call.output)
             if is_cut:
-                self.tools.problems.warn("output limits", _TOO_MANY.format(name=call.layer.name))
+                self.guard.problems.warn("output limits", _TOO_MANY.format(name=call.layer.name))
             elif not outputs and hides_tensors(call.output):
-                self.tools.problems.warn("unread output", _UNREAD.format(name=call.layer.name))
+                self.guard.problems.warn("unread output", _UNREAD.format(name=call.layer.name))
         if call.layer.class_name == TAP or not isinstance(call.output, Tensor):
             outputs = [output for output in outputs if self._admits(call.layer, output[0])]
         for listener in self.listeners:
@@ -110,7 +111,7 @@ class Hooks:
         if name in self._names or not (suffix or layer.class_name == TAP):
             return True
         if self._samples_with_new_names >= _MAX_SAMPLES_WITH_NEW_NAMES:
-            self.tools.problems.warn("new names", _NEW_NAMES.format(name=name))
+            self.guard.problems.warn("new names", _NEW_NAMES.format(name=name))
             return False
         self._names.add(name)
         self._has_new_names = True
@@ -118,7 +119,7 @@ class Hooks:
 
     def compiled(self, event: Event) -> None:
         if event.kind is Source.UNREAD_OUTPUT:
-            self.tools.problems.warn("unread output", _UNREAD.format(name=event.layer.name))
+            self.guard.problems.warn("unread output", _UNREAD.format(name=event.layer.name))
         elif not internals.is_tracing() and self._admits(event.layer, event.suffix):
             for listener in self.listeners:
                 listener.compiled(event)
@@ -129,10 +130,10 @@ class ModuleHook:
 
     def __init__(self, hooks: Hooks, member: Member) -> None:
         self._hooks, self.module, self._layer = hooks, member.module, member.layer
-        self._run = hooks.tools.guard.run
+        self._run = hooks.guard.run
         self._recorded, self._encloses = member.recorded, member.encloses
-        self._records_input = member.recorded and "inputs" in hooks.tools.config.record
-        self._is_root = member.module() is hooks.tools.selection.model()
+        self._records_input = member.recorded and hooks.records_inputs
+        self._is_root = member.module() is hooks.selection.model()
         self._token = compiled.token_for(self)
 
     def begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:

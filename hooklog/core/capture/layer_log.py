@@ -10,17 +10,19 @@ from torch import Tensor
 
 from hooklog.core import internals
 from hooklog.core.capture.backward import Backward, Backwards
-from hooklog.core.capture.calls import GRADIENT_OF, Call, Event, Source
+from hooklog.core.capture.calls import GRADIENT_OF, Call, Event
 from hooklog.core.capture.contributions import Contribution
 from hooklog.core.capture.gradient_hooks import hook_gradient
 from hooklog.core.capture.passes import Pass, Passes, Verdict, verdict
+from hooklog.core.guard import Guard
 from hooklog.core.model import topology
 from hooklog.core.model.selection import MAX_LAYERS
-from hooklog.core.probes.meters import CHANNELS, Meter
 from hooklog.core.reduce import layouts
-from hooklog.core.reduce.measure import Reader
-from hooklog.core.steps.tools import Tools
-from hooklog.stats.readings import Channel, Ledger, Placement
+from hooklog.core.reduce.measure import Measure
+from hooklog.probes.probe import Source
+from hooklog.probes.registry import Probes
+from hooklog.stats.ledger import Channel, Ledger, Placement
+from hooklog.stats.readings import Reader
 from hooklog.stats.records import Layer, Output
 
 _FOLD_AFTER = 256
@@ -52,11 +54,12 @@ class _Site:
 
 
 class LayerLog:
-    def __init__(self, tools: Tools, meter: Meter, backwards: Backwards, passes: Passes) -> None:
-        self._tools, self._meter, self._backwards, self.passes = tools, meter, backwards, passes
-        self.guarded, self._kernel_reader = tools.guard.run, tools.measure.kernel_reader
+    def __init__(self, probes: Probes, measure: Measure, guard: Guard, backwards: Backwards, passes: Passes) -> None:
+        self._probes, self._reading, self._backwards, self.passes = probes, measure, backwards, passes
+        self.guarded, self._problems, self._kernel_reader = guard.run, guard.problems, measure.kernel_reader
+        self._wants_inputs, self._wants_gradients = probes.want(Source.INPUT), probes.want(Source.OUTPUT_GRADIENT)
         self.kept = passes.kept
-        self.incomplete: set[tuple[Channel, str]] = set()
+        self.incomplete: set[tuple[Channel[Any], str]] = set()
         self._open = True
         self._lock = threading.RLock()
         self.measures_calls = True
@@ -90,7 +93,7 @@ class LayerLog:
             if not stack.calls:
                 self._begin_pass(call)
             stack.calls.append(call)
-        if call.recorded and self._meter.wants_inputs:
+        if call.recorded and self._wants_inputs:
             first = next((tensor for tensor in call.inputs() if layouts.has_values(tensor)), None)
             if first is not None:
                 self._see(Source.INPUT, call.layer.name, call.layer, first, tuple, task)
@@ -133,7 +136,7 @@ class LayerLog:
         else:
             self._deferred[kind, name] += stack.will_recompute
             return
-        if self._meter.wants_gradients or kind is Source.INPUT:
+        if self._wants_gradients or kind is Source.INPUT:
             self._await_gradient(_Site(self, kind, name, origin, task), tensor, inputs)
 
     def _see_in_backward(self, kind: Source, name: str, layer: Layer, tensor: Tensor, place: Placement | None) -> None:
@@ -166,7 +169,7 @@ class LayerLog:
         kind, name, tensor = event.kind, event.layer.name + event.suffix, event.tensor
         if kind in GRADIENT_OF.values():
             self._compiled_gradient(event, name)
-        elif tensor is None or (kind is Source.INPUT and not self._meter.wants_inputs):
+        elif tensor is None or (kind is Source.INPUT and not self._wants_inputs):
             return
         elif internals.backward_id() != -1:
             self._see_in_backward(kind, name, event.layer, tensor, event.placement)
@@ -183,7 +186,7 @@ class LayerLog:
         origin = self.kept
         if event.verdict is Verdict.TENTATIVE:
             origin = self.passes.reached_in_graph((kind, name), self._backwards.join().claimed)
-        wanted = self._meter.wants_gradients if kind is Source.OUTPUT else self._meter.wants_inputs
+        wanted = self._wants_gradients if kind is Source.OUTPUT else self._wants_inputs
         self.receive(_Site(self, kind if wanted else None, name, origin), event.tensor, event.placement)
 
     # Measuring.
@@ -200,7 +203,7 @@ class LayerLog:
             return
         if gradient is None:
             self._mark_incomplete(GRADIENT_OF[site.kind], site.name)
-            self._tools.problems.warn("view", _CHANGED_VIEW.format(name=site.name))
+            self._problems.warn("view", _CHANGED_VIEW.format(name=site.name))
         elif not internals.is_batched(gradient):  # as in a vectorised jacobian, which is no step's backward
             self._measure(GRADIENT_OF[site.kind], backward, site.name, gradient, place)
 
@@ -227,23 +230,24 @@ class LayerLog:
                     return
                 if reader is None:
                     values, own_place = topology.local(tensor)
-                    reader, place = self._tools.measure.reader(values), own_place or place
-                self._meter.measure(kind, ledger, name, reader, place, layer)
+                    reader, place = self._reading.reader(values), own_place or place
+                for measure in self._probes.measurers[kind]:
+                    measure(kind, ledger, name, reader, place, layer)
             if ledger.repeats > _FOLD_AFTER:
                 self.keep_small(ledger)
         except topology.PartialTensorError:
             self._mark_incomplete(kind, name)
-            self._tools.problems.warn("partial", topology.PARTIAL.format(name=name))
+            self._problems.warn("partial", topology.PARTIAL.format(name=name))
         except Exception as error:
             self._mark_incomplete(kind, name)
-            self._tools.problems.fail_now("measuring a tensor", error, subject=name)
+            self._problems.fail_now("measuring a tensor", error, subject=name)
 
     def _note_call(self, kind: Source, origin: Pass, name: str, layer: Layer, tensor: Tensor) -> bool:
         """False where there is no room for another name."""
         if kind is _OUTPUT and name not in origin.outputs:
             if len(origin.outputs) >= _MAX_NAMES:
                 message = f"one step has over {_MAX_NAMES:,} outputs and taps. The rest are left out."
-                self._tools.problems.warn("names", message)
+                self._problems.warn("names", message)
                 return False
             origin.outputs[name] = Output(layer, layouts.shape_of(tensor), layouts.dtype_name(tensor.dtype))
         origin.calls[kind, name] += 1
@@ -252,12 +256,10 @@ class LayerLog:
     def keep_small(self, ledger: Ledger) -> None:
         if ledger.repeats > max(_FOLD_AFTER, 8 * len(self.kept.outputs or self.passes.frozen.outputs)):
             with self._lock:
-                self._tools.transfer.send()
-                self._tools.transfer.land()
-                ledger.fold(self._tools.config.histogram_values)
+                self._reading.fold(ledger)
 
     def _mark_incomplete(self, kind: Source, name: str) -> None:
-        self.incomplete.update((channel, name) for channel in CHANNELS[kind])
+        self.incomplete.update((channel, name) for channel in self._probes.channels[kind])
 
     def backward_ended(self, backward: Backward, contribution: Contribution) -> None:
         """It filled `.grad`, so the passes that it reached are training passes."""

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 from enum import IntEnum
 
 from hooklog.core import internals
-from hooklog.stats.readings import Ledger
+from hooklog.stats.ledger import Ledger
 from hooklog.stats.records import Output
 
 

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from hooklog.core import internals
 from hooklog.core.capture import compiled, module_calls
-from hooklog.core.capture.calls import Call, Event, Source
+from hooklog.core.capture.calls import Call, Event
 from hooklog.core.capture.hooks import TAP, Hooks
 from hooklog.core.capture.outputs import named_tensors
 from hooklog.core.capture.passes import Verdict
 from hooklog.core.model.selection import printable
-from hooklog.stats.readings import Placement
+from hooklog.probes.probe import Source
+from hooklog.stats.ledger import Placement
 from hooklog.stats.records import Layer
 
 
@@ -21,9 +22,9 @@ def route(name: str, value: Any) -> None:
     if not torch.compiler.is_dynamo_compiling():
         name = printable(str(name))
         for hooks in _owners(name):
-            training = getattr(hooks.tools.selection.model(), "training", True)
+            training = getattr(hooks.selection.model(), "training", True)
             call = Call(Layer(name, TAP), True, training, (), {}, value)
-            hooks.tools.guard.run("recording a tap", hooks.leave, call)
+            hooks.guard.run("recording a tap", hooks.leave, call)
     elif compiled.is_wanted():
         compiled.enter(torch.is_grad_enabled(), True)
         for suffix, tensor in named_tensors(value)[0]:
@@ -41,7 +42,7 @@ def _owners(name: str) -> list[Hooks]:
             for hooks in live
             if any(listener.has_seen(name) if backward else listener.is_running for listener in hooks.listeners)
         ]
-    return [hooks for hooks in live if hooks.listeners and not hooks.tools.selection.excludes_tap(name)]
+    return [hooks for hooks in live if hooks.listeners and not hooks.selection.excludes_tap(name)]
 
 
 class _GraphTaps:
@@ -57,7 +58,7 @@ class _GraphTaps:
         name = printable(name)
         event = Event(kind, Layer(name, TAP), "", tensor, place, verdict, begins)
         for hooks in _owners(name):
-            hooks.tools.guard.run("recording a tap", hooks.compiled, event)
+            hooks.guard.run("recording a tap", hooks.compiled, event)
 
 
 _graph_taps = _GraphTaps()

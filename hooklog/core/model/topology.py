@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hooklog.core import internals
 from hooklog.core.model.deepspeed import DeepSpeed
 from hooklog.core.reduce import devices, layouts
-from hooklog.stats.readings import Placement
+from hooklog.stats.ledger import Placement
 
 PARTIAL = (
     "{name} involves a DTensor with a Partial placement, whose values only a collective could tell. "

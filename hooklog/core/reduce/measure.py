@@ -8,7 +8,6 @@ reads is just copied, and the background thread reduces many at once.
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -18,29 +17,13 @@ from hooklog.core.reduce import choice, devices, kernels, layouts, on_host
 from hooklog.core.reduce.draws import Draws
 from hooklog.core.reduce.on_device import OnDevice
 from hooklog.core.reduce.transfer import Transfer
-from hooklog.stats.readings import Data, Norm, PendingCopy, Units, Values
+from hooklog.stats.ledger import Ledger
+from hooklog.stats.readings import Data, Norm, PendingCopy, Reader, Units, Values
 from hooklog.stats.summary import Summary
 
 SMALL = 8192
 # About how many of each unit's values are looked at first.
 _SLIVER = 32
-
-
-class Reader(Protocol):
-    """Measures one tensor, and must not outlive the hook that made it.
-
-    Ask for what is wanted in the order of the methods, since each may come free with those before it.
-    """
-
-    shape: tuple[int, ...]
-    """Empty unless it is a dense tensor of floats, the only kind that has units."""
-
-    def units(self, axis: int, floor: float | None, with_values: bool, /) -> Units | bytes:
-        """Which units along `axis` rise above 0, or fall below `floor`. `with_values` says that `values` comes next."""
-
-    def values(self) -> list[Values | Summary]: ...
-
-    def norm(self) -> list[Norm]: ...
 
 
 class Measure:
@@ -71,6 +54,12 @@ class Measure:
         values = dense if is_sent_as_it_is else layouts.real(dense)
         values = values.clone(memory_format=torch.contiguous_format)
         return values.numpy() if values.is_cpu else self._transfer.stage(values)
+
+    def fold(self, ledger: Ledger) -> None:
+        """Start copying what waits on a device, and pool what has come."""
+        self._transfer.send()
+        self._transfer.land()
+        ledger.fold(self._most)
 
     def is_small(self, tensor: Tensor) -> bool:
         return layouts.is_dense(tensor) and 0 < tensor.numel() <= self._small

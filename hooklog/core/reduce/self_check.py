@@ -12,7 +12,8 @@ from torch import Tensor
 from hooklog.core.reduce import fused
 from hooklog.core.reduce.draws import Draws
 from hooklog.core.reduce.transfer import Transfer
-from hooklog.stats.readings import host, norms_of, summarize, units_on
+from hooklog.stats.accumulators import UNITS, VALUES, norms_of
+from hooklog.stats.readings import host
 
 _DRAWN = 256
 
@@ -31,13 +32,13 @@ def check(device: torch.device, dtype: torch.dtype) -> None:
     transfer.send()
     transfer.land(wait=True)
     for (figures, draw, on), (values, units, norm), (_, units_alone, norm_alone) in trials:
-        (found,) = summarize([values])
+        (found,) = VALUES.figures([values])
         own = [found.low, found.high, found.mean, found.std, found.nonfinite, *norms_of([norm, norm_alone])]
         if not np.allclose(own, host(figures), rtol=1e-9, atol=0, equal_nan=True):
             raise ArithmeticError(f"its figures for {dtype} are {own}, and PyTorch's are {host(figures).tolist()}")
         if not np.array_equal(found.draw, host(draw), equal_nan=True):
             raise ArithmeticError(f"it draws the wrong values of {dtype}")
-        if not all(np.array_equal(flags, host(on) > 0) for flags in units_on([units, units_alone])):
+        if not all(np.array_equal(flags, host(on) > 0) for flags in UNITS.figures([units, units_alone])):
             raise ArithmeticError(f"it finds the wrong dead units in {dtype}")
 
 

@@ -3,13 +3,13 @@
 import gc
 import weakref
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from hooklog.core.capture.parameter_log import Targets
 from hooklog.core.model.deepspeed import DeepSpeed
 from hooklog.core.model.selection import Selection
 from hooklog.core.steps.updates import innermost, parameter_ids
@@ -34,19 +34,18 @@ class OptimizerRecord:
     was_missed: bool = False
     """A scheduled sample had no update of it."""
 
+    def note_update(self, step: int) -> None:
+        if self.last_step is not None and step != self.last_step:
+            self.period = step - self.last_step
+        self.last_step = step
 
-@dataclass
-class Targets:
-    """The model's parameters that one optimizer updates, by their slots' names."""
-
-    held: dict[str, Tensor] = field(default_factory=dict)
-    copied: set[str] = field(default_factory=set)
-    """No optimizer holds these, and this one holds what look like their copies: master or offloaded weights."""
-    copies: list[Tensor] = field(default_factory=list)
-
-    @property
-    def names(self) -> Collection[str]:
-        return self.held.keys() | self.copied if self.copied else self.held.keys()
+    def step_to_make_up(self, now: int) -> int | None:
+        """An optimizer that steps now and then, such as a generator's, may never fall on a scheduled sample."""
+        if not self.was_missed or self.period <= 1 or self.last_step is None:
+            return None
+        expected = next((step for n in (1, 2) if (step := self.last_step + self.period * n) > now), None)
+        self.was_missed = expected is None
+        return expected
 
 
 class Clock:
@@ -112,6 +111,13 @@ class Clock:
         # Flat master weights have the shape of no parameter.
         copied = alike & unclaimed if alike or held else {name for name in unclaimed if parameters[name].requires_grad}
         return Targets(held, copied, copies if copied else [])
+
+    def missed_by(self, sampled: Collection[int]) -> list[OptimizerRecord]:
+        """Note that a scheduled sample had updates only of the optimizers with these ids."""
+        missed = [self.look_up(optimizer) for optimizer in self.optimizers if id(optimizer) not in sampled]
+        for known in missed:
+            known.was_missed = True
+        return missed
 
     def unclaimed(self) -> set[str]:
         """The parameters that no known optimizer holds."""

@@ -6,18 +6,31 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
+from hooklog.config import Config
 from hooklog.core import internals
 from hooklog.core.capture.backward import Backward, Backwards
 from hooklog.core.capture.contributions import Contributions
 from hooklog.core.capture.layer_log import LayerLog
-from hooklog.core.capture.parameter_log import ParameterLog
+from hooklog.core.capture.leaf_hooks import LeafHooks
+from hooklog.core.capture.parameter_log import ParameterLog, Targets
+from hooklog.core.capture.parameter_reader import ParameterReader
 from hooklog.core.capture.passes import Passes
-from hooklog.core.probes.meters import FlightMeter, FullMeter
-from hooklog.core.steps.clock import Targets
-from hooklog.core.steps.tools import Tools
-from hooklog.core.steps.updates import Update
-from hooklog.stats.readings import Data, Ledger, PendingCopy, host
+from hooklog.core.guard import Guard
+from hooklog.core.model.selection import Selection
+from hooklog.core.model.topology import Topology
+from hooklog.core.reduce.measure import Measure
+from hooklog.core.steps.updates import Update, parameter_ids
+from hooklog.probes.flight import Flight
+from hooklog.probes.registry import Probes
+from hooklog.stats.ledger import Ledger
+from hooklog.stats.readings import Data, PendingCopy, host
 from hooklog.stats.records import Facts, Segment, Snapshot
+
+_NOTHING_RECORDED = (
+    "a sampled step recorded no layer, though the model trained. Likely causes: its layers ran without gradients "
+    "or through .forward(), which skips hooks; a CUDA graph or TorchScript replayed them; or a functional "
+    "copy of the model ran in its place."
+)
 
 
 class Purpose(enum.Enum):
@@ -30,17 +43,32 @@ class Purpose(enum.Enum):
 
 class Sample:
     def __init__(
-        self, tools: Tools, purpose: Purpose, always_training: Callable[[], bool], on_progress: Callable[[], None]
+        self,
+        purpose: Purpose,
+        config: Config,
+        selection: Selection,
+        topology: Topology,
+        measure: Measure,
+        leaf_hooks: LeafHooks,
+        guard: Guard,
+        always_training: Callable[[], bool],
+        on_progress: Callable[[], None],
     ) -> None:
         """`on_progress` is called as each pass begins and each backward ends."""
-        self._tools, self._on_progress = tools, on_progress
-        self._is_flight = is_flight = purpose is Purpose.FLIGHT
-        self.backwards = Backwards(tools, self._backward_begins, self._backward_ended)
-        meter = FlightMeter() if is_flight else FullMeter(tools.config)
-        self.layers = LayerLog(tools, meter, self.backwards, Passes(always_training, self._pass_begins))
-        self._contributions = Contributions(tools, follows_updates=purpose is not Purpose.CAPTURE)
-        by_hand = purpose is Purpose.STEP_BY_HAND
-        self.parameters = None if is_flight else ParameterLog(tools, self.layers.kept.ledger, by_hand)
+        self._selection, self._topology, self._measure, self._on_progress = selection, topology, measure, on_progress
+        self._guard, self._problems = guard, guard.problems
+        self._is_flight = purpose is Purpose.FLIGHT
+        probes = Probes(config, [Flight]) if self._is_flight else Probes(config)
+        self.backwards = Backwards(selection, leaf_hooks, guard, self._backward_begins, self._backward_ended)
+        self.layers = LayerLog(probes, measure, guard, self.backwards, Passes(always_training, self._pass_begins))
+        self._contributions = Contributions(
+            selection, topology.deepspeed, probes, measure, guard.problems, purpose is not Purpose.CAPTURE
+        )
+        self.parameters: ParameterLog | None = None
+        if not self._is_flight:
+            reader = ParameterReader(selection, topology.deepspeed, measure, guard.problems)
+            by_hand, diagnoses = purpose is Purpose.STEP_BY_HAND, config.diagnose is not False
+            self.parameters = ParameterLog(reader, probes, self.layers.kept.ledger, by_hand, diagnoses)
         self.backward_count = 0
         self.updated_by: set[int] = set()
         """The ids of the optimizers whose update it took."""
@@ -48,9 +76,11 @@ class Sample:
         """One of them holds the model's own parameters, and not only copies."""
         self.overflowed = False
         """Known without a sync. A fused optimizer on a device tells only once the copy lands."""
-        self.failures_before = tools.problems.failures
+        self.failures_before = guard.problems.failures
         self._unscaled_from: Data | None = None
         self._segments: list[Segment] = []
+        self._stepped: dict[int, Segment] = {}
+        """The gradients that each optimizer was given, by its id."""
         self._found_inf: list[Data] = []
         self._began = time.time()
         self.backwards.attach()
@@ -60,19 +90,15 @@ class Sample:
         return not (self.layers.kept.outputs or self.backward_count or self.updated_by)
 
     @property
-    def has_layers(self) -> bool:
-        return bool(self.layers.kept.outputs or self.layers.passes.frozen.outputs)
-
-    @property
-    def has_gradients(self) -> bool:
-        return bool(self.backward_count) or self.backwards.saw_autograd_grad
+    def lacks_layers(self) -> bool:
+        return not (self.layers.kept.outputs or self.layers.passes.frozen.outputs) and bool(self._selection.layers)
 
     @property
     def progress(self) -> tuple[int, int]:
         return self.layers.passes.count, self.backward_count
 
     def _pass_begins(self) -> None:
-        self._tools.topology.look_for_wrappers()
+        self._topology.look_for_wrappers()
         self._on_progress()
 
     def _backward_begins(self) -> None:
@@ -80,7 +106,7 @@ class Sample:
             self._contributions.before_backward()
         elif not self._is_flight:
             # The forward itself may have made parameters.
-            self._tools.selection.refresh()
+            self._selection.refresh()
 
     def _backward_ended(self, backward: Backward) -> None:
         self.backward_count += 1
@@ -95,12 +121,25 @@ class Sample:
         if self.backward_count and self._unscaled_from is None:
             self._unscaled_from = self._scale_of(scaler)
 
-    def update_begins(self, targets: Targets) -> None:
+    def update_begins(self, update: Update, targets: Targets) -> None:
         cleared = self._contributions.find_cleared(targets.held)
         if self.parameters is not None:
             # Gradients assigned from `autograd.grad`, or an optimizer that steps within the backward.
             by_hand = (self.backwards.saw_autograd_grad and not self.backward_count) or internals.backward_id() != -1
             self.parameters.update_begins(targets, cleared, by_hand)
+            if self.parameters.wants_stepped and id(update.optimizer) not in self.updated_by:
+                self._stepped[id(update.optimizer)] = Segment(Ledger(), None)
+                read = partial(self._read_stepped, id(update.optimizer), update.given_to_scaler, targets)
+                update.readers.append(partial(self._guard.run, "reading gradients", read))
+
+    def _read_stepped(self, key: int, given_to_scaler: Any, targets: Targets, optimizer: Any) -> None:
+        """`optimizer` is about to use its gradients. It may be one inside the update's own."""
+        if self.parameters is not None:
+            ledger = self._stepped[key].ledger
+            self.parameters.read_stepped(targets, parameter_ids(optimizer), ledger)
+            # A scaler leaves it to a fused optimizer to divide the scale out.
+            scale = getattr(given_to_scaler, "grad_scale", None)
+            self._stepped[key] = Segment(ledger, None if scale is None else self._measure.copy(scale))
 
     def update_ended(self, update: Update, targets: Targets, is_own: bool) -> None:
         """An update that is not its own belongs to the step before, or to another model under the same scaler."""
@@ -111,10 +150,11 @@ class Sample:
             self._contributions.discard(targets.names)
         if is_own and self.parameters is not None:
             self.updated_by.add(id(update.optimizer))
+            self._segments += filter(None, [self._stepped.pop(id(update.optimizer), None)])
             self.holds_parameters |= bool(targets.held)
             self.parameters.update_ended(targets, gradients, update.stepped)
         if update.scaler is not None and (is_own or (self._contributions.lack_a_scale and not targets.names)):
-            flags = list(map(self._tools.measure.copy, internals.found_inf(update.scaler, update.given_to_scaler)))
+            flags = list(map(self._measure.copy, internals.found_inf(update.scaler, update.given_to_scaler)))
             self._found_inf += flags
             self.overflowed |= not update.stepped or any(
                 not isinstance(flag, PendingCopy) and host(flag).any() for flag in flags
@@ -123,6 +163,8 @@ class Sample:
 
     def clock_ticked(self) -> None:
         """Forwards from here on are the next step's. Their gradients may yet feed another optimizer of this one."""
+        if self.lacks_layers and (self.backward_count or self.backwards.saw_autograd_grad):
+            self._problems.warn("nothing recorded", _NOTHING_RECORDED)
         self.layers.measures_calls = False
         self._contributions.clock_ticked()
         if self.parameters is not None:
@@ -130,7 +172,7 @@ class Sample:
 
     def _scale_of(self, scaler: Any) -> Data | None:
         scale = internals.loss_scale(scaler)
-        return None if scale is None else self._tools.measure.copy(scale)
+        return None if scale is None else self._measure.copy(scale)
 
     def _give_scale(self, gradients: Ledger, scaler: Any) -> None:
         if not (gradients.entries or self._contributions.lack_a_scale):
@@ -145,7 +187,7 @@ class Sample:
 
     def finish(self, step: int, label: str, unclaimed: Collection[str], scaler: Any) -> Snapshot:
         """`unclaimed` are parameters with no optimizer to wait for, whose last gradient counts all the same."""
-        now, layers, selection, gradients = time.time(), self.layers, self._tools.selection, Ledger()
+        now, layers, selection, gradients = time.time(), self.layers, self._selection, Ledger()
         if not self._contributions.reached_parameters:
             layers.passes.frozen.join(layers.kept)
         facts = Facts(step, now, now - self._began, label, layers.kept.outputs)
@@ -153,11 +195,11 @@ class Sample:
             facts.orphans = self.parameters.finish(unclaimed, gradients)
             facts.parameters = selection.described_parameters()
             facts.unreached = self.parameters.unreached() if self.backward_count else frozenset()
-            facts.gradients_whole = self.parameters.whole
-            facts.peers, facts.tensor_parallel = self._tools.topology.describe(selection.modules())
+            facts.gradients_whole = self.parameters.reader.whole
+            facts.peers, facts.tensor_parallel = self._topology.describe(selection.modules())
         if label and scaler is not None and (gradients.entries or self._contributions.lack_a_scale):
             self._contributions.drop_unscaled()
-            self._tools.problems.warn(
+            self._problems.warn(
                 "capture scale",
                 "a backward inside a capture may or may not have been scaled by this run's GradScaler, so its "
                 "gradients are left out. Put scaler.step() inside the capture too.",

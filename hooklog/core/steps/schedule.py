@@ -29,9 +29,10 @@ class Schedule:
         self._period = None
         self._extras.clear()
 
-    def add(self, step: int) -> None:
+    def add(self, step: int | None) -> None:
         """This step is due as well."""
-        self._extras.add(step)
+        if step is not None:
+            self._extras.add(step)
 
     def may_take(self, step: int) -> bool:
         # Entering a new period, not hitting a multiple: a user's own counter may move in strides.

@@ -1,14 +1,18 @@
-"""The life of a step: when its sample opens, which updates belong to it, and when it is finished."""
+"""The life of a step: its number, whether it is sampled, which updates belong to it, and when it is finished.
 
-import enum
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+Public methods are entered from the training loop, and do their work under the guard.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from hooklog.core.model import topology
-from hooklog.core.steps.clock import OptimizerRecord, Targets
-from hooklog.core.steps.recorder import Outlet, Recorder
+from hooklog.core import internals
+from hooklog.core.capture.parameter_log import Targets
+from hooklog.core.guard import Guard
+from hooklog.core.steps.clock import Clock, OptimizerRecord
+from hooklog.core.steps.numbering import StepEnd, StepNumbers, Steps
+from hooklog.core.steps.recorder import Recorder
 from hooklog.core.steps.sample import Purpose, Sample
 from hooklog.core.steps.schedule import Schedule
 from hooklog.core.steps.updates import Update
@@ -21,23 +25,12 @@ _NO_STEP = (
     "the model keeps training, but no optimizer has stepped its parameters, so no step has ended. If you update "
     "them by hand or through copies, pass manual_step=True and call watcher.step(), or pass optimizer=."
 )
-_NOTHING_RECORDED = (
-    "a sampled step recorded no layer, though the model trained. Likely causes: its layers ran without gradients "
-    "or through .forward(), which skips hooks; a CUDA graph or TorchScript replayed them; or a functional "
-    "copy of the model ran in its place."
-)
-
-
-class StepEnd(enum.Enum):
-    """What ends a step."""
-
-    OPTIMIZER = enum.auto()
-    USER = enum.auto()
-    TRAINER = enum.auto()
 
 
 @dataclass
 class _Ended:
+    """A step that the clock has ended, and whose other optimizers are yet to update."""
+
     sample: Sample
     step: int
     is_extra: bool
@@ -47,97 +40,183 @@ class _Ended:
 class Stepper:
     def __init__(
         self,
+        steps: Steps,
         recorder: Recorder,
+        clock: Clock,
         schedule: Schedule,
-        outlet: Outlet,
-        ends: StepEnd,
-        in_training_step: Callable[[], bool],
+        guard: Guard,
+        at_boundary: Callable[[], None],
     ) -> None:
-        self._recorder, self._schedule, self._outlet = recorder, schedule, outlet
-        self._ends, self._in_training_step = ends, in_training_step
-        self._ends_at_updates = ends is StepEnd.OPTIMIZER
-        self._tools = recorder.tools
-        self._sample: Sample | None = None
-        self._flight: Sample | None = None
-        self._captures: list[Sample] = []
-        self._ended: _Ended | None = None
-        """A step that the clock has ended, and whose other optimizers are yet to update."""
-        self.is_paused = False
-        self._requested = False
-        self._is_dropping = False
-        self._last_written: int | None = None
-        self._overflow_known: int | None = None
-        self._trailed_at: tuple[int, int] | None = None
-        """How far the open sample had come when the latest update went to the step before it."""
-        self._is_extra = False
+        self._recorder, self._clock, self._schedule, self._at_boundary = recorder, clock, schedule, at_boundary
+        self._run, self._problems = guard.run, guard.problems
+        self._ends, self._in_training_step = steps.ends, steps.in_training_step
+        self._ends_at_updates = steps.ends is StepEnd.OPTIMIZER
+        self.numbers = StepNumbers(steps, schedule.restart)
+        self.first_ended: int | None = None
         self.has_updated = False
         """In the step under way."""
-
-    @property
-    def is_recording(self) -> bool:
-        return self._sample is not None and not self._sample.is_empty
-
-    @property
-    def is_sampling(self) -> bool:
-        return self._sample is not None
+        self._sample: Sample | None = None
+        self._flight: Sample | None = None
+        self._ended: _Ended | None = None
+        self._is_closed = self._is_under_way = self._is_paused = False
+        self._was_requested = self._is_extra = self._is_dropping = False
+        self._last_written: int | None = None
+        self._trailed_at: tuple[int, int] | None = None
+        """How far the open sample had come when the latest update went to the step before it."""
 
     @property
     def is_idle(self) -> bool:
-        return not (self._sample or self._flight or self._ended or self._captures or self._is_dropping)
+        return not (self._sample or self._flight or self._ended or self._recorder.captures or self._is_dropping)
 
-    @property
-    def _ended_sample(self) -> Sample | None:
-        return None if self._ended is None else self._ended.sample
-
-    # Steps.
+    # Where steps begin and end.
 
     def begin(self, step: int) -> None:
-        self.is_paused = self._requested = self.has_updated = False
+        """A Trainer calls this for each micro-batch. A step takes the number of its last."""
+        if self._is_closed:
+            return
+        goes_on = self._is_under_way and (step == self.numbers.step or self._is_paused)
+        if not goes_on:
+            self._end()
+        self.numbers.step, self._is_under_way, self._is_paused = step, True, False
+        self._run("attaching hooks", self._listen if goes_on else self._open_samples)
+
+    def pause(self) -> None:
+        """Between a Trainer's batches."""
+        self._is_paused = True
+        self._run("removing hooks", self._listen)
+
+    def end(self) -> None:
+        """For a Trainer, which says itself when the next one begins."""
+        if not self._is_closed:
+            self._end()
+            self.pause()
+            self._at_boundary()
+
+    def advance(self, steps: int = 1) -> None:
+        """End this step and begin the next."""
+        if self._is_closed:
+            return
+        numbers = self.numbers
+        if steps > 1:
+            # A new optimizer has taken over as the clock. What was recorded meanwhile spans several steps.
+            self._schedule.requested |= self._sample is not None
+            self._run("dropping a sample", self._discard)
+            numbers.step += steps - 1
+        try:
+            if numbers.counter is not None:
+                self._run("reading the step counter", numbers.read_counter)
+            self._end()
+        finally:
+            self._run("ending a step", self._recorder.mark_gradient)
+            numbers.step, self._is_under_way = numbers.step + numbers.stride, True
+            # Most steps are not sampled, and have nothing to open.
+            if not (self.is_idle and self._recorder.is_at_rest) or self._schedule.may_take(numbers.step):
+                self._run("attaching hooks", self._open_samples)
+        self._at_boundary()
+
+    def sample_next(self) -> None:
+        if self._is_closed or (self._sample is not None and self._sample.is_empty):
+            return
+        if self._ends is StepEnd.TRAINER or self._sample is not None or self._recorder.has_had_a_backward():
+            self._schedule.requested = True
+        else:
+            self._was_requested = True
+            self._run("attaching hooks", self._open_sample)
+            self._run("attaching hooks", self._listen)
+
+    def go_on_from(self, step: int) -> None:
+        self._run("dropping a sample", self._discard)
+        self._schedule.restart()
+        self._is_under_way = False
+        self.flush()
+        self.begin(step)
+
+    def flush(self) -> None:
+        self._run("finishing a sample", self._finish_ended)
+        self._recorder.hand_over(wait=True)
+
+    def close(self) -> None:
+        """Finish a step under way too, if anything of it was recorded."""
+        self._is_closed = True
+        self._run("finishing a sample", self._finish_ended)
+        sample = self._sample
+        # Passes that an optimizer of the last step has used begin no new one.
+        if sample is not None and not sample.is_empty and (sample.updated_by or sample.progress != self._trailed_at):
+            self._run("reading the step counter", self.numbers.read_counter)
+            if self.numbers.step != self._last_written:
+                self._sample = None
+                is_explained = sample.parameters is not None and sample.parameters.consumed
+                if self._lacks_a_clock() and sample.backward_count >= _SUSPICIOUS_BACKWARDS and not is_explained:
+                    self._problems.warn("no step", _NO_STEP)
+                self._run("finishing a sample", self._recorder.finish_step, sample, self.numbers.step, False)
+        self._recorder.hand_over(wait=True)
+
+    def abandon(self) -> None:
+        self._is_closed, ended, self._ended = True, self._ended, None
+        if ended is not None:
+            ended.sample.close()
+        self._discard()
+
+    # Its samples.
+
+    def _open_samples(self) -> None:
+        step = self.numbers.step
+        self._was_requested = self.has_updated = False
         is_due = self._schedule.take(step)
         self._is_extra = self._schedule.took_extra
-        self._is_dropping = is_due and not self._recorder.has_room(self._outlet)
+        self._is_dropping = is_due and not self._recorder.has_room()
         if is_due and not self._is_dropping:
             self._open_sample()
-        if self._tools.config.flight_recorder and step >= self._tools.config.start:
+        if self._recorder.flies_at(step):
             self._flight = self._recorder.open(Purpose.FLIGHT, self._in_training_step, self._check_for_a_clock)
-        if not self.is_idle or self._recorder.is_attached:
-            self._listen()
-
-    def passes_over(self, step: int) -> bool:
-        """Whether `end` would do nothing now, and nor would `begin` for this step."""
-        is_at_rest = self.is_idle and not (self._tools.config.flight_recorder or self._recorder.is_attached)
-        return is_at_rest and not self._schedule.may_take(step)
+        self._listen()
 
     def _open_sample(self) -> None:
         purpose = Purpose.STEP_BY_HAND if self._ends is StepEnd.USER else Purpose.STEP
         self._sample = self._recorder.open(purpose, self._in_training_step, self._check_for_a_clock)
         self._trailed_at = None
 
-    def end(self, step: int) -> None:
-        """Hooks stay as they are until the next `begin` or `pause`."""
-        if self.is_idle:
-            return
-        self._finish_ended()
+    def _listen(self) -> None:
+        ended = self._ended.sample if self._ended is not None and self._ended.listens else None
+        self._recorder.listen([*(() if self._is_paused else (self._sample, self._flight)), ended])
+
+    def _discard(self) -> None:
+        for sample in (self._sample, self._flight):
+            if sample is not None:
+                sample.close()
+        self._sample = self._flight = None
+        self._listen()
+
+    def _end(self) -> None:
+        if self._is_under_way:
+            self._is_under_way = False
+            if self.first_ended is None:
+                self.first_ended = self.numbers.step
+            if not self.is_idle:
+                self._run("finishing a sample", self._end_samples, self.numbers.step)
+            self._recorder.hand_over()
+
+    def _end_samples(self, step: int) -> None:
+        """Hooks stay as they are until the next step begins, or this one pauses."""
+        self._finish_ended(listen=False)
         sample, flight, self._sample, self._flight = self._sample, self._flight, None, None
         if flight is not None:
             self._recorder.finish(flight, step)
         if sample is None:
             if self._is_dropping:
-                self._outlet.count_dropped(step)
+                self._recorder.count_dropped(step)
             return
-        has_layers = sample.has_layers
-        if step == self._last_written or (self._requested and not has_layers and self._tools.selection.layers):
+        came_late = self._was_requested and sample.lacks_layers
+        if step == self._last_written or came_late:
             # The user's counter stood still, or the request came after this step's forward.
-            self._schedule.requested |= self._requested and not has_layers
+            self._schedule.requested |= came_late
             sample.close()
             return
-        if not has_layers and sample.has_gradients and self._tools.selection.layers:
-            self._tools.problems.warn("nothing recorded", _NOTHING_RECORDED)
         self._last_written = step
         self._ended = _Ended(sample, step, self._is_extra)
         sample.clock_ticked()
         if not self._ends_at_updates or not self._awaits_more(self._ended):
-            self._finish_ended()
+            self._finish_ended(listen=False)
 
     def _awaits_more(self, ended: _Ended) -> bool:
         sample = ended.sample
@@ -146,207 +225,93 @@ class Stepper:
             sample.backwards.detach()
         return ended.listens or (sample.parameters is not None and sample.parameters.awaits_copy_back)
 
-    def finish_ended(self) -> None:
-        self._finish_ended()
-        self._listen()
-
-    def _finish_ended(self) -> None:
+    def _finish_ended(self, listen: bool = True) -> None:
         ended, self._ended = self._ended, None
         if ended is not None:
-            self._finish(ended.sample, ended.step, awaits_optimizers=self._ends is not StepEnd.USER)
-            for optimizer in () if ended.is_extra else self._recorder.clock.optimizers:
-                if id(optimizer) not in ended.sample.updated_by:
-                    known = self._recorder.clock.look_up(optimizer)
-                    known.was_missed = True
-                    self._make_up_for(known, ended.step + self._ends_at_updates)
-
-    def _make_up_for(self, known: OptimizerRecord, now: int) -> None:
-        """An optimizer that steps now and then, such as a generator's, may never fall on a scheduled sample."""
-        if known.was_missed and known.period > 1 and known.last_step is not None:
-            expected = [step for step in (known.last_step + known.period * n for n in (1, 2)) if step > now]
-            if expected:
-                known.was_missed = False
-                self._schedule.add(expected[0])
-
-    def _finish(self, sample: Sample, step: int, awaits_optimizers: bool) -> None:
-        if sample.overflowed or topology.is_distributed():
-            self._schedule.note_overflow(sample.overflowed)
-            self._overflow_known = step
-        try:
-            self._recorder.finish(sample, step, awaits_optimizers=awaits_optimizers)
-        except Exception:
-            self._outlet.count_dropped(step)
-            raise
-        if self._tools.problems.failures != sample.failures_before:
-            self._outlet.count_dropped(step)
-
-    def hand_over(self, wait: bool = False) -> None:
-        """Pass on the snapshots whose copies have landed."""
-        for snapshot in self._tools.transfer.landed(wait):
-            facts, complete, snapshot.complete = snapshot.facts, snapshot.complete, None
-            if complete is not None:
-                complete(snapshot)
-            # Copies land at different steps on different ranks, and all ranks must sample the same ones.
-            if not (
-                snapshot.is_flight or facts.label or facts.step == self._overflow_known or topology.is_distributed()
-            ):
-                self._schedule.note_overflow(snapshot.overflowed)
-            self._outlet.submit(snapshot)
-
-    def pause(self) -> None:
-        """Between a Trainer's batches."""
-        self.is_paused = True
-        if self._recorder.is_attached:
+            self._recorder.finish_step(ended.sample, ended.step, awaits_optimizers=self._ends is not StepEnd.USER)
+            for known in () if ended.is_extra else self._clock.missed_by(ended.sample.updated_by):
+                self._schedule.add(known.step_to_make_up(ended.step + self._ends_at_updates))
+        if listen:
             self._listen()
-
-    def resume(self) -> None:
-        self.is_paused = False
-        if not self.is_idle:
-            self._listen()
-
-    def discard(self) -> None:
-        """Forget the step under way."""
-        for sample in (self._sample, self._flight):
-            if sample is not None:
-                sample.close()
-        self._sample = self._flight = None
-        self._listen()
-
-    def sample_now(self) -> None:
-        if self._sample is None:
-            self._requested = True
-            self._open_sample()
-            self._listen()
-
-    def close(self, step: int) -> None:
-        """Finish a step under way too, if anything of it was recorded."""
-        self.finish_ended()
-        sample = self._sample
-        # Passes that an optimizer of the last step has used begin no new one.
-        if sample is not None and not sample.is_empty and step != self._last_written and self._has_begun(sample):
-            self._sample = None
-            if self._lacks_a_clock() and sample.backward_count >= _SUSPICIOUS_BACKWARDS:
-                self._tools.problems.warn("no step", _NO_STEP)
-            self._finish(sample, step, awaits_optimizers=False)
-
-    def _has_begun(self, sample: Sample) -> bool:
-        return bool(sample.updated_by) or sample.progress != self._trailed_at
-
-    def abandon(self) -> None:
-        for sample in (*self._captures, self._ended_sample):
-            if sample is not None:
-                sample.close()
-        self._captures, self._ended = [], None
-        self.discard()
-
-    def _listen(self) -> None:
-        ended = self._ended.sample if self._ended is not None and self._ended.listens else None
-        self._recorder.listen([*(() if self.is_paused else (self._sample, self._flight)), ended, *self._captures])
 
     def _lacks_a_clock(self) -> bool:
-        return self._ends_at_updates and not self._recorder.clock.optimizers
+        return self._ends_at_updates and not self._clock.optimizers
 
     def _check_for_a_clock(self) -> None:
         sample = self._sample or self._flight
-        if sample is None or self._recorder.clock.ticks or not self._lacks_a_clock():
+        if sample is None or self._clock.ticks or not self._lacks_a_clock():
             return
         if sample.backward_count >= MAX_BACKWARDS_WITHOUT_STEP or sample.layers.passes.count >= MAX_PASSES_WITHOUT_STEP:
             self._schedule.requested = self._sample is not None
-            self.discard()
-            self._outlet.count_dropped(0)
-            self._tools.problems.warn("no step", f"{_NO_STEP} Recording is off until one does.")
-            self._tools.problems.deliver()
+            self._discard()
+            self._recorder.count_dropped(0)
+            self._problems.warn("no step", f"{_NO_STEP} Recording is off until one does.")
+            self._problems.deliver()
 
-    # Updates.
+    # Its updates.
 
     def scaler_unscales(self, scaler: Any) -> None:
-        for sample in self._open_samples():
-            sample.unscales(scaler)
-
-    def _open_samples(self) -> list[Sample]:
-        return [sample for sample in (self._sample, self._flight, self._ended_sample, *self._captures) if sample]
+        for sample in () if self.is_idle or internals.is_capturing() else self._all_samples():
+            self._run("reading the loss scale", sample.unscales, scaler)
 
     def update_begins(self, update: Update) -> None:
-        clock = self._recorder.clock
-        known = clock.note_stepping(update.optimizer)
+        if not (self.is_idle or internals.is_capturing()):
+            self._run("reading weights", self._show_update, update)
+
+    def update_ended(self, update: Update) -> None:
+        if self._ends_at_updates and self.is_idle and self._clock.ticks_with(update.optimizer):
+            # Most updates end one step, of which nothing was recorded.
+            self._recorder.scaler = update.scaler
+            self.advance()
+        elif steps := self._run("following an optimizer", self._follow_update, update):
+            self.advance(steps)
+        else:
+            self._recorder.hand_over()
+
+    def _show_update(self, update: Update) -> None:
+        known = self._clock.note_stepping(update.optimizer)
         if self._ended is not None and known.trains_model and not self._trails(update, known):
-            self.finish_ended()
+            self._finish_ended()
         if samples := self._updated_by(update, known):
-            targets = clock.targets(update.optimizer)
+            targets = self._clock.targets(update.optimizer)
             for sample in samples:
-                sample.update_begins(targets)
+                sample.update_begins(update, targets)
 
-    def only_ticks(self, update: Update) -> bool:
-        """Most updates end one step, of which nothing was recorded. Any other is left for `update_ended`."""
-        if not (self._ends_at_updates and self.is_idle and self._recorder.clock.ticks_with(update.optimizer)):
-            return False
-        self._recorder.scaler = update.scaler
-        return True
-
-    def update_ended(self, update: Update, step: int) -> int:
-        """The number of steps that this update ends. `step` is the one under way."""
-        clock = self._recorder.clock
-        known = clock.note_stepping(update.optimizer)
+    def _follow_update(self, update: Update) -> int:
+        """The number of steps that it ends comes back."""
+        known, step = self._clock.note_stepping(update.optimizer), self.numbers.step
         if known.trains_model:
             self._recorder.scaler, self.has_updated = update.scaler, True
-            own_step = step - self._trails(update, known)
-            if known.last_step is not None and own_step != known.last_step:
-                known.period = own_step - known.last_step
-            known.last_step = own_step
-            self._make_up_for(known, step)
+            known.note_update(step - self._trails(update, known))
+            self._schedule.add(known.step_to_make_up(step))
         if not self.is_idle and (known.trains_model or (update.scaler and update.scaler is self._recorder.scaler)):
             self._pass_on(update, known)
-        return clock.count(update.optimizer, known) if known.trains_model and self._ends_at_updates else 0
+        return self._clock.count(update.optimizer, known) if known.trains_model and self._ends_at_updates else 0
 
     def _pass_on(self, update: Update, known: OptimizerRecord) -> None:
-        clock, owners, current = self._recorder.clock, self._updated_by(update, known), self._sample
-        targets = clock.targets(update.optimizer) if known.trains_model else Targets()
-        for sample in self._open_samples():
+        owners, current = self._updated_by(update, known), self._sample
+        targets = self._clock.targets(update.optimizer) if known.trains_model else Targets()
+        for sample in self._all_samples():
             sample.update_ended(update, targets, sample in owners)
         if current is not None and known.trains_model:
             self._trailed_at = None if current in owners else current.progress
-            if self._ends is StepEnd.TRAINER and current.updated_by.issuperset(map(id, clock.optimizers)):
+            if self._ends is StepEnd.TRAINER and current.updated_by.issuperset(map(id, self._clock.optimizers)):
                 # More updates in the same batch, as in truncated backpropagation through time, are not pooled.
                 current.layers.measures_calls = False
         if self._ended is not None and not self._awaits_more(self._ended):
-            self.finish_ended()
+            self._finish_ended()
 
     def _trails(self, update: Update, known: OptimizerRecord) -> bool:
-        return bool(self._ends_at_updates and known.trails and not self._recorder.clock.is_clock(update.optimizer))
+        return bool(self._ends_at_updates and known.trails and not self._clock.is_clock(update.optimizer))
+
+    def _all_samples(self) -> list[Sample]:
+        own = (self._sample, self._flight, self._ended.sample if self._ended else None)
+        return [*filter(None, own), *self._recorder.captures]
 
     def _updated_by(self, update: Update, known: OptimizerRecord) -> list[Sample]:
         """The samples that take their parameters' figures from this update."""
         if not known.trains_model:
             return []
-        samples = [self._ended_sample] if self._trails(update, known) else [self._sample, self._flight]
-        return [*(sample for sample in samples if sample is not None), *self._captures]
-
-    # Captures.
-
-    @contextmanager
-    def capture(self, label: str, claim_step: Callable[[], int | None]) -> Iterator[None]:
-        """`claim_step` gives the step to write at, or None if this label has been written there."""
-        run = self._tools.guard.run
-        sample = run("starting a capture", self._begin_capture)
-        try:
-            yield
-        finally:
-            if sample in self._captures:
-                run("finishing a capture", self._end_capture, sample, label, claim_step)
-
-    def _begin_capture(self) -> Sample:
-        self._captures.append(self._recorder.open(Purpose.CAPTURE, lambda: True, lambda: None))
-        self._listen()
-        return self._captures[-1]
-
-    def _end_capture(self, sample: Sample, label: str, claim_step: Callable[[], int | None]) -> None:
-        self._captures.remove(sample)
-        self._listen()
-        try:
-            step = None if sample.is_empty else claim_step()
-            if step is not None and self._recorder.has_room(self._outlet):
-                self._recorder.finish(sample, step, label)
-            elif step is not None:
-                self._outlet.count_dropped(step)
-        finally:
-            sample.close()
+        ended = self._ended.sample if self._ended else None
+        own = [ended] if self._trails(update, known) else [self._sample, self._flight]
+        return [*filter(None, own), *self._recorder.captures]

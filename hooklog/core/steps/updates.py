@@ -6,7 +6,7 @@ Optimizers are seen through PyTorch's global step hooks. A step that a GradScale
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -25,6 +25,8 @@ class Update:
     stepped: bool = False
     """The optimizer's own `step` ran. A fused one runs even when its gradients overflowed."""
     inner_steps: int = 0
+    readers: list[Callable[[Any], None]] = field(default_factory=list)
+    """Each is called with an optimizer as it is about to use its gradients: after its pre-hooks, and its closure."""
 
 
 class UpdateListener(Protocol):
@@ -36,8 +38,15 @@ class UpdateListener(Protocol):
 class _OpenUpdates(threading.local):
     def __init__(self) -> None:
         self.stack: list[Update] = []
+        self.hooks: list[dict[int, Any]] = []
+        """The optimizers' tables of pre-hooks that hold one of ours."""
+
+    def remove_hooks(self) -> None:
+        while self.hooks:
+            self.hooks.pop().pop(_HOOK_KEY, None)
 
 
+_HOOK_KEY = -1
 _open = _OpenUpdates()
 _listeners: list[UpdateListener] = []
 _handles: list[Any] = []
@@ -70,6 +79,7 @@ def stop_listening(listener: UpdateListener, tidy: bool) -> None:
         _listeners.remove(listener)
     if tidy and not _listeners and not internals.optimizer_steps_on_stack():
         _open.stack.clear()
+        _open.remove_hooks()
         while _handles:
             _handles.pop().remove()
         _SCALER_STEP.undo()
@@ -92,6 +102,7 @@ def _end(update: Update) -> None:
 
 @_outside_graphs
 def _before_step(optimizer: Any, *_: Any) -> None:
+    _open.remove_hooks()
     stack = _open.stack
     if stack and stack[-1].scaler is None and internals.optimizer_steps_on_stack() == 1:
         stack.clear()  # an earlier step raised, and never reached its second hook
@@ -99,10 +110,41 @@ def _before_step(optimizer: Any, *_: Any) -> None:
         stack[-1].inner_steps += 1
     else:
         _begin(Update(innermost(optimizer)))
+    if stack[-1].readers and (hooks := internals.step_pre_hooks(optimizer)) is not None:
+        _after_own_pre_hooks(optimizer, hooks, stack[-1].readers)
+
+
+def _after_own_pre_hooks(optimizer: Any, hooks: dict[int, Any], readers: list[Callable[[Any], None]]) -> None:
+    """Global hooks run first, and the optimizer's own may still change gradients. So one more is added, for once."""
+
+    @internals.never_compiled
+    def read() -> None:
+        for reader in readers:
+            reader(optimizer)
+
+    @internals.never_compiled
+    def last_hook(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            return read()
+
+        @internals.transparent_to_dynamo
+        def closure_then_read(*given: Any, **named: Any) -> Any:
+            loss = closure(*given, **named)
+            read()
+            return loss
+
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": closure_then_read}
+        return (args[0], closure_then_read, *args[2:]), kwargs
+
+    hooks[_HOOK_KEY] = last_hook
+    _open.hooks.append(hooks)
 
 
 @_outside_graphs
 def _after_step(*_: Any) -> None:
+    _open.remove_hooks()
     if stack := _open.stack:
         stack[-1].stepped = True
         if stack[-1].inner_steps:

@@ -10,7 +10,7 @@ from torch import nn
 
 import hooklog
 from hooklog.core.reduce import kernels
-from hooklog.publish import histograms
+from hooklog.sinks import histograms
 
 BLOCK = 16384
 

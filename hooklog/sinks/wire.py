@@ -11,7 +11,7 @@ from functools import lru_cache
 import numpy as np
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 
-from hooklog.publish.histograms import Histogram
+from hooklog.sinks.histograms import Histogram
 
 # The range in which float32 keeps three digits or more.
 _LEAST, _MOST = 1e-41, float(np.finfo(np.float32).max)

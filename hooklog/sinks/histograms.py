@@ -16,7 +16,7 @@ import numpy as np
 from hooklog.stats.summary import Array, Summary
 
 try:
-    from hooklog.publish import _histograms
+    from hooklog.sinks import _histograms
 except ImportError:
     USES_KERNEL = False
 else:

@@ -10,7 +10,7 @@ from typing import Any
 from tensorboard.compat.proto import event_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from hooklog.publish.event_file import framed
+from hooklog.sinks.event_file import framed
 
 
 def can_carry(writer: Any) -> bool:

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 import google_crc32c
 from tensorboard.compat.proto import event_pb2
 
-from hooklog.publish.folders import PART, Folder
+from hooklog.sinks.folders import PART, Folder
 
 _serial = itertools.count()
 

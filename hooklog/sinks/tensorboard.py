@@ -1,13 +1,17 @@
-"""Where events go: a SummaryWriter that the user lent, or a file of hooklog's own."""
+"""TensorBoard's event files: those of a SummaryWriter that the user lent, or a file of hooklog's own."""
 
 import os
+import time
 from collections.abc import Sequence
 from typing import Any
 
-from hooklog.config import checks
+from hooklog.config import Config, checks
 from hooklog.problems import Problems
-from hooklog.publish import borrowed, event_file
-from hooklog.publish.folders import Folder, announced_run_folder
+from hooklog.schema import tags
+from hooklog.sinks import borrowed, event_file, wire
+from hooklog.sinks.events import events_of
+from hooklog.sinks.folders import Folder, announced_run_folder
+from hooklog.sinks.sink import Delivery
 
 
 def check_destination(destination: object) -> None:
@@ -21,10 +25,13 @@ def _is_original(name: str) -> bool:
     return name.startswith("events.") and name[-1].isdigit()
 
 
-class Sink:
-    def __init__(self, destination: Any, problems: Problems, mark: str) -> None:
-        """`mark` is text that every earlier or rival writer of the same tags has put in its file."""
-        self._problems, self._mark = problems, mark
+class TensorBoardSink:
+    def __init__(self, destination: Any, config: Config, problems: Problems) -> None:
+        self._problems, self._bins, self._folds_tails = problems, config.bins, config.tails == "fold"
+        # Every earlier or rival writer of the same tags has put this in its file.
+        self._mark = tags.tag(tags.TEXT, tags.FORMAT, config.tag_prefix)
+        self._documents: dict[str, str] = {}
+        self._documents_are_in: tuple[int, int] | None = None
         self._writer: Any = None
         self._file: event_file.EventFile | None = None
         if destination is None:
@@ -41,7 +48,10 @@ class Sink:
                 self._use_own_file()
         self._found = self.folder.event_files()
         self._has_written = False
-        self.holds_earlier_steps = self.folder.mentions(mark, self._found)
+        self.holds_earlier_steps = self.folder.mentions(self._mark, self._found)
+
+    def __str__(self) -> str:
+        return self.folder.location
 
     def _look_for_a_rival(self) -> None:
         changed = (name for name, size in self.folder.event_files().items() if size != self._found.get(name))
@@ -53,7 +63,7 @@ class Sink:
                 "Give each job a folder of its own.",
             )
 
-    def generation(self) -> int:
+    def _generation(self) -> int:
         """Changes whenever the next write starts a new file."""
         if self._writer is not None and self._writer.file_writer is None:
             self._problems.warn(
@@ -71,8 +81,18 @@ class Sink:
             )
         return self._file.generation
 
-    def write(self, events: Sequence[bytes]) -> None:
-        """When this returns the events are on disk."""
+    def write(self, delivery: Delivery) -> None:
+        # A new file must stand on its own, and readers take a new format document as the start of a resumed run.
+        if (place := (self._generation(), delivery.attempt)) != self._documents_are_in:
+            self._documents, self._documents_are_in = {}, place
+        texts = [wire.text(tag, text) for tag, text in delivery.documents.items() if self._documents.get(tag) != text]
+        events = [wire.event(delivery.step, time.time(), texts)] if texts else []
+        for entry in delivery.entries:
+            events += events_of(entry, self._bins, self._folds_tails)
+        self._append(events)
+        self._documents = dict(delivery.documents)
+
+    def _append(self, events: Sequence[bytes]) -> None:
         if not self._has_written:
             self._has_written = True
             self._look_for_a_rival()
@@ -85,8 +105,8 @@ class Sink:
             if self._writer.file_writer is not None:
                 self._use_own_file()  # a SummaryWriter never recovers
                 raise
-            self.generation()
-            self.write(events)
+            self._generation()
+            self._append(events)
 
     def _use_own_file(self) -> None:
         self._writer, self._file = None, event_file.share(self.folder)

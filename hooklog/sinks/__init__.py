@@ -1,0 +1,1 @@
+"""Where figures go: each destination is a `Sink`."""

@@ -1,0 +1,46 @@
+"""The interface of a destination, and what it is given."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from hooklog.schema.documents import Finding
+from hooklog.stats.summary import Summary
+
+
+@dataclass
+class Entry:
+    """What there is to write at one step. Figures are grouped by stem: a figure's tag is its stem and its name."""
+
+    step: int
+    wall_time: float
+    is_sample: bool = False
+    """False for a capture, and for the steps between samples."""
+    scalars: dict[str, Mapping[str, float]] = field(default_factory=dict)
+    histograms: dict[str, Mapping[str, Summary]] = field(default_factory=dict)
+
+
+@dataclass
+class Delivery:
+    step: int
+    """The one that it is about. Entries may be of the steps that led up to it."""
+    entries: Sequence[Entry]
+    """Each tag's steps only go up, until the run is resumed."""
+    findings: Sequence[Finding]
+    """Those made since the last delivery."""
+    documents: Mapping[str, str]
+    """All the run's texts by tag, as they now stand."""
+    attempt: int
+    """Goes up whenever training is resumed from another step."""
+
+
+class Sink(Protocol):
+    """Only rank 0 has sinks, and only its background thread calls them. A failure in one spares the others.
+
+    Its `str` names it in the warning.
+    """
+
+    def write(self, delivery: Delivery) -> None:
+        """When this returns it is stored or sent, so there is nothing to flush."""
+
+    def close(self) -> None: ...
