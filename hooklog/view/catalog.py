@@ -1,40 +1,39 @@
 """What a run holds and in which order, from its documents and tag names. Both readers share it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from difflib import get_close_matches
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hooklog.errors import RunError
 from hooklog.schema import documents, metrics, tags
 from hooklog.schema.documents import Finding
-from hooklog.schema.metrics import Metric, menu_order
+from hooklog.schema.metrics import OF_MODEL, Metric, menu_order
 from hooklog.version import VERSION
 from hooklog.view.owners import Fields, Owner, entries, prefix_of_document
 
 _GRADIENT_NORMS = (metrics.GRAD_NORM, metrics.GRAD_OUTPUT_NORM)
+# For a run without hooklog's own loss. These are the names under which Trainers and tutorials log it.
+_USERS_LOSSES = ("train/loss", "train_loss", "train_loss_step", "loss/train", "Loss/train", "loss")
 
 
 @dataclass(frozen=True)
-class Layer:
+class Part:
+    """A layer, or a parameter of `layer`. `depth` is that layer's place in execution order."""
+
     name: str
+    layer: str
+    depth: int = -1
+    prefix: str = ""
     class_name: str | None = None
     shape: list[int] | None = None
     ranks: list[int] | None = None
-    prefix: str = ""
 
 
-@dataclass(frozen=True)
-class Parameter:
-    name: str
-    layer: str
-    shape: list[int] | None = None
-    prefix: str = ""
-
-
-class Catalog:
-    def __init__(self, run: str, texts: Sequence[tuple[str, Fields]], owned: Mapping[str, Owner]) -> None:
+class RunCatalog:
+    def __init__(
+        self, run: str, texts: Sequence[tuple[str, Fields]], owned: Mapping[str, Owner], scalars: Collection[str]
+    ) -> None:
         """`texts` are the documents with their tags, each tag's from oldest to latest. `owned` are hooklog's tags."""
         found: dict[str, list[Fields]] = defaultdict(list)
         for _, fields in texts:
@@ -42,42 +41,37 @@ class Catalog:
         _check_format(run, found[tags.FORMAT])
 
         self.owned = owned
-        self.overview = {tag: owner for tag, owner in sorted(owned.items()) if owner.metric.subject == "model"}
+        self.curves = _curves(owned, scalars)
+        """The scalars of a whole model, by tag. The loss comes first."""
+        self.findings = _findings(found[tags.FINDING])
+        self.settings = _settings(texts)
+        """The latest options and optimizer settings, under names such as `every` and `optimizer.lr`."""
+
         self.recorded: dict[str, set[str]] = {}
-        metrics, strays = {}, set()
+        by_name, prefixes = {}, {"layer": dict[str, str](), "parameter": dict[str, str]()}
         for tag, (prefix, metric, name) in owned.items():
             if metric.subject != "model":
                 group = tag.partition("/")[0]
-                metrics[group] = metric
+                by_name[group], prefixes[metric.subject][name] = metric, prefix
                 self.recorded.setdefault(group, set()).add(name)
-                strays.add((name, metric.subject, prefix))
-        self.metrics = {metric.name: metric for metric in sorted(metrics.values(), key=menu_order)}
-        self.findings = _findings(found[tags.FINDING])
+        self.metrics = {metric.name: metric for metric in sorted(by_name.values(), key=menu_order)}
+        self.sampled = [metric for metric in self.metrics.values() if metric.is_sampled and metric.kind != "histogram"]
+        """The scalars of layers and parameters that samples hold."""
 
-        self.layers = {
-            entry["name"]: Layer(entry["name"], entry.get("class"), entry.get("shape"), entry.get("ranks"), prefix)
-            for prefix, entry in _entries(found[tags.LAYERS], "layers")
-        }
-        parameters = {
-            entry["name"]: Parameter(entry["name"], str(entry.get("layer", "")), entry.get("shape"), prefix)
-            for prefix, entry in _entries(found[tags.LAYERS], "parameters")
-        }
-        for name, subject, prefix in sorted(strays):
-            if subject == "layer":
-                self.layers.setdefault(name, Layer(name, prefix=prefix))
-            else:
-                parameters.setdefault(name, Parameter(name, name.rpartition(".")[0] or name, prefix=prefix))
-        self.parameters = _in_execution_order(parameters.values(), self.layers)
-        self.settings = _settings(texts)
-        """The latest options and optimizer settings, under names such as `every` and `optimizer.lr`."""
-        self._depths = {name: depth for depth, name in enumerate(self.layers)}
-        self._parameter_depths, depth = {}, -1
-        for name, parameter in self.parameters.items():
-            self._parameter_depths[name] = depth = self._depths.get(parameter.layer, depth)
+        self.layers: dict[str, Part] = {}
+        for name, prefix, entry in _entries(found[tags.LAYERS], "layers", prefixes["layer"]):
+            facts = entry.get("class"), entry.get("shape"), entry.get("ranks")
+            self.layers[name] = Part(name, name, len(self.layers), prefix, *facts)
+        parameters, depth = [], -1
+        for name, prefix, entry in _entries(found[tags.LAYERS], "parameters", prefixes["parameter"]):
+            layer = str(entry.get("layer", name.rpartition(".")[0] or name))
+            # A parameter whose module was never called stays behind the one that is listed before it.
+            depth = self.layers[layer].depth if layer in self.layers else depth
+            parameters.append(Part(name, layer, depth, prefix, shape=entry.get("shape")))
+        self.parameters = {part.name: part for part in sorted(parameters, key=lambda part: part.depth)}
 
-    def depth_of(self, name: str, is_parameter: bool) -> int:
-        """The place in execution order of a layer, or of a parameter's layer."""
-        return (self._parameter_depths if is_parameter else self._depths)[name]
+    def parts(self, metric: Metric) -> dict[str, Part]:
+        return self.parameters if metric.of_parameters else self.layers
 
     def scalar_metric(self, name: str) -> Metric:
         """The metric that a heatmap was asked for."""
@@ -97,12 +91,17 @@ class Catalog:
             # Where no gradient arrives, the empty row is the evidence.
             starved = {finding.layer for finding in self.findings if finding.kind == "no_gradient"}
             shown |= starved | {name for name, entry in self.parameters.items() if entry.layer in starved}
-        return [name for name in (self.parameters if metric.of_parameters else self.layers) if name in shown]
+        return [name for name in self.parts(metric) if name in shown]
 
 
-def suggest(name: str, choices: Iterable[str]) -> str:
-    near = get_close_matches(name, list(choices), n=3, cutoff=0.5)
-    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+def _curves(owned: Mapping[str, Owner], scalars: Collection[str]) -> dict[str, Owner]:
+    found = {tag: owner for tag, owner in owned.items() if owner.metric.subject == "model"}
+    if all(owner.metric.base != metrics.LOSS for owner in found.values()):
+        meaning = "Logged by your own code, and taken for the loss by its name."
+        for tag in [tag for tag in _USERS_LOSSES if tag in scalars][:1]:
+            found[tag] = Owner("", replace(OF_MODEL[metrics.LOSS], title=tag, meaning=meaning), tag)
+    places = {base: place for place, base in enumerate(OF_MODEL)}
+    return dict(sorted(found.items(), key=lambda item: (places.get(item[1].metric.base, len(places)), item[0])))
 
 
 def _check_format(run: str, formats: list[Fields]) -> None:
@@ -146,22 +145,12 @@ def _settings(texts: Iterable[tuple[str, Fields]]) -> dict[str, Any]:
     return settings
 
 
-def _entries(found: list[Fields], key: str) -> Iterator[tuple[str, Fields]]:
-    """With its prefix: each model's latest list, then whatever only its writers before a resume had seen."""
-    seen = set()
+def _entries(found: list[Fields], key: str, recorded: dict[str, str]) -> Iterator[tuple[str, str, Fields]]:
+    """Name, prefix and entry: each model's latest list, what only earlier writers saw, and what no list has."""
+    listed: dict[str, tuple[str, Fields]] = {}
     latest_first = found[::-1]
     for fields in sorted(latest_first, key=lambda fields: str(fields.get("prefix", ""))):
         for entry in entries(fields, key):
-            if entry["name"] not in seen:
-                seen.add(entry["name"])
-                yield str(fields.get("prefix", "")), entry
-
-
-def _in_execution_order(parameters: Iterable[Parameter], layers: Iterable[str]) -> dict[str, Parameter]:
-    """A parameter whose module was never called stays behind the one that is listed before it."""
-    depths = {name: depth for depth, name in enumerate(layers)}
-    placed, depth = [], -1
-    for parameter in parameters:
-        depth = depths.get(parameter.layer, depth)
-        placed.append((depth, parameter))
-    return {parameter.name: parameter for _, parameter in sorted(placed, key=lambda pair: pair[0])}
+            listed.setdefault(entry["name"], (str(fields.get("prefix", "")), entry))
+    listed |= {name: (recorded[name], {}) for name in sorted(recorded.keys() - listed.keys())}
+    return ((name, *rest) for name, rest in listed.items())

@@ -9,9 +9,8 @@ import numpy as np
 from hooklog.schema import metrics
 from hooklog.schema.metrics import Metric, Phase
 from hooklog.view import text
-from hooklog.view.catalog import Catalog
-from hooklog.view.figures import Figures, points_by_name, value_at
-from hooklog.view.grid import Points
+from hooklog.view.catalog import Part, RunCatalog
+from hooklog.view.figures import NO_POINTS, Figures, Points, points_by_name, value_at
 
 _COMPARED = 8
 # Scores are logarithms of factors. Changes within 15% of each other count as equal, and the earlier goes first.
@@ -23,8 +22,9 @@ _TO_OR_FROM_ZERO = math.log(1e6)
 
 @dataclass(frozen=True)
 class Change:
-    name: str
-    layer: str
+    """A figure of a layer or parameter, beside what is usual for it or for its siblings."""
+
+    part: Part
     metric: Metric
     value: float
     usual: float
@@ -53,13 +53,13 @@ class Changes:
 
 
 def changes_at(figures: Figures, asked: int) -> Changes:
-    scalars = [metric for metric in figures.catalog.metrics.values() if metric.kind != "histogram" and not metric.label]
-    series = {metric: points_by_name(figures, metric) for metric in scalars if metric.when == "incident"}
+    flight = [metric for metric in figures.catalog.metrics.values() if metric.when == "incident" and not metric.label]
+    series = {metric: points_by_name(figures, metric.name) for metric in flight}
     steps = _steps_of(series)
     by_flight = asked in steps[1:]
     step, lead = asked, "By the flight recorder, against"
     if not by_flight:
-        series = {metric: points_by_name(figures, metric) for metric in scalars if metric.is_sampled}
+        series = {metric: points_by_name(figures, metric.name) for metric in figures.catalog.sampled}
         if not (steps := _steps_of(series)):
             return Changes(None, False, "This run has no sample of its layers.", [])
         # What a step does to the weights shows only after it.
@@ -83,7 +83,7 @@ def _steps_of(series: dict[Metric, dict[str, Points]]) -> list[int]:
     return list(map(int, np.unique(np.concatenate(found)))) if found else []
 
 
-def _all_changes(catalog: Catalog, series: dict[Metric, dict[str, Points]], step: int) -> list[Change]:
+def _all_changes(catalog: RunCatalog, series: dict[Metric, dict[str, Points]], step: int) -> list[Change]:
     """In the order of computing: outputs from the input on, then gradients from the loss back, then updates."""
     by_base = {metric.base: named for metric, named in series.items()}
     spreads, found = by_base.get(metrics.ACTIVATION_STD, {}), []
@@ -91,7 +91,7 @@ def _all_changes(catalog: Catalog, series: dict[Metric, dict[str, Points]], step
         for name, points in named.items():
             if (value := value_at(points, step)) is None:
                 continue
-            earlier, spread = _before(points, step), _before(spreads.get(name), step)
+            earlier, spread = _before(points, step), _before(spreads.get(name, NO_POINTS), step)
             if metric.base == metrics.ACTIVATION_NONFINITE and not earlier:
                 usual, score = 0.0, math.inf if spread else 0.0
             elif not (finite := [one for one in earlier if math.isfinite(one)]):
@@ -100,19 +100,17 @@ def _all_changes(catalog: Catalog, series: dict[Metric, dict[str, Points]], step
                 usual = median(finite)
                 score = _score(metric, value, usual, finite, median(spread) if spread else 0.0)
             if score >= _LEAST:
-                layer = catalog.parameters[name].layer if metric.of_parameters else name
-                found.append(Change(name, layer, metric, value, usual, score))
+                found.append(Change(catalog.parts(metric)[name], metric, value, usual, score))
 
     def order(change: Change) -> tuple[int, int]:
-        depth = catalog.depth_of(change.name, change.metric.of_parameters)
+        depth = change.part.depth
         return change.metric.phase.value, -depth if change.metric.phase is Phase.BACKWARD else depth
 
     return sorted(found, key=order)
 
 
-def _before(points: Points | None, step: int) -> list[float]:
-    end = 0 if points is None else int(points[0].searchsorted(step))
-    return [] if points is None else list(map(float, points[1][max(0, end - _COMPARED) : end]))
+def _before(points: Points, step: int) -> list[float]:
+    return list(map(float, points[1][: points[0].searchsorted(step)][-_COMPARED:]))
 
 
 def _score(metric: Metric, value: float, usual: float, earlier: list[float], std: float) -> float:
@@ -132,11 +130,11 @@ def _score(metric: Metric, value: float, usual: float, earlier: list[float], std
 
 def _one_for_each_layer(found: list[Change]) -> list[Change]:
     """Its largest change, or an earlier one of much the same size: a gradient changes because an output has."""
-    largest = {change.layer: change.score for change in sorted(found, key=lambda change: change.score)}
+    largest = {change.part.layer: change.score for change in sorted(found, key=lambda change: change.score)}
     chosen: dict[str, Change] = {}
     for change in found:
-        if change.score >= 0.85 * largest[change.layer]:
-            chosen.setdefault(change.layer, change)
+        if change.score >= 0.85 * largest[change.part.layer]:
+            chosen.setdefault(change.part.layer, change)
     return list(chosen.values())
 
 

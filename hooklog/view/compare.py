@@ -7,19 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hooklog.errors import RunError
 from hooklog.problems import listed
-from hooklog.schema import metrics, tags
+from hooklog.schema import metrics
 from hooklog.schema.metrics import BY_NAME, Metric, Phase
-from hooklog.view.catalog import Catalog
-from hooklog.view.figures import Figures
-from hooklog.view.grid import Steps
+from hooklog.view.catalog import RunCatalog
+from hooklog.view.figures import Mask, Steps, Values
+from hooklog.view.grid import build_grid
 from hooklog.view.run import Run, figures_of, read
-
-Values = NDArray[np.float64]
-Mask = NDArray[np.bool_]
 
 TOLERANCE = 1e-3
 # Beside the other layers' figures, a difference this small is float32's rounding.
@@ -130,7 +126,7 @@ class _Comparison:
 
     def order(self, found: Difference) -> tuple[int, int]:
         metric = BY_NAME[found.metric]
-        return metric.phase.value, self._catalog.depth_of(found.name, metric.of_parameters)
+        return metric.phase.value, self._catalog.parts(metric)[found.name].depth
 
     def of_layers(self) -> tuple[list[Difference], list[Difference]]:
         """Of each figure that differs: the first difference, and the largest."""
@@ -138,21 +134,16 @@ class _Comparison:
         largest: list[Difference] = []
         compared = 0
         for metric in filter(self._is_in_both, BY_NAME.values()):
-            own, others = (run.parameters if metric.of_parameters else run.layers for run in self._runs)
-            names = sorted(set(own) & set(others))
-            (a, has_a), (b, has_b) = (self._table(run, metric.name, names) for run in self._runs)
+            names = sorted(self._catalog.parts(metric).keys() & self._runs[1].catalog.parts(metric))
+            (a, has_a), (b, has_b) = (self._table(run, metric, names) for run in self._runs)
             compared += int((has_a | has_b).sum())
             sizes = self._sizes(metric, names, a, b, has_a, has_b)
             for row in np.flatnonzero(sizes.any(axis=1)):
-                name = names[row]
-                layer = self._catalog.parameters[name].layer if metric.of_parameters else name
+                part = self._catalog.parts(metric)[names[row]]
                 for found, at in ((firsts, (sizes[row] > 0).argmax()), (largest, sizes[row].argmax())):
-                    both = [float(value[row, at]) if has[row, at] else None for value, has in ((a, has_a), (b, has_b))]
-                    found.append(
-                        Difference(
-                            int(self._steps[at]), layer, name, metric.name, both[0], both[1], float(sizes[row, at])
-                        )
-                    )
+                    x, y = (float(value[row, at]) if has[row, at] else None for value, has in ((a, has_a), (b, has_b)))
+                    step, size = int(self._steps[at]), float(sizes[row, at])
+                    found.append(Difference(step, part.layer, part.name, metric.name, x, y, size))
         if not compared:
             raise RunError("The runs recorded no figure of a layer in common. Record both with the same `record`.")
         return firsts, largest
@@ -160,9 +151,9 @@ class _Comparison:
     def of_model(self) -> Iterator[Difference]:
         """The first difference of each figure of the whole model."""
         one, other = self._runs
-        for tag in sorted(one.catalog.overview.keys() & other.catalog.overview.keys()):
-            _, metric, name = one.catalog.overview[tag]
-            # A norm over all recorded parameters changes with the filters alone.
+        for tag in sorted(one.catalog.curves.keys() & other.catalog.curves.keys() & one.catalog.owned.keys()):
+            _, metric, name = one.catalog.curves[tag]
+            # A norm over all recorded parameters changes with the filters alone, and a logged value may be a time.
             if metric.base == metrics.LOSS or (metric.is_sampled and set(one.parameters) == set(other.parameters)):
                 (steps_a, a), (steps_b, b) = (figures_of(run).points([tag])[tag] for run in self._runs)
                 steps, in_a, in_b = np.intersect1d(steps_a, steps_b, return_indices=True)
@@ -180,16 +171,14 @@ class _Comparison:
         needed = {metric.name, metrics.ACTIVATION_STD} if metric.base == metrics.ACTIVATION_NONFINITE else {metric.name}
         return all(needed & run.catalog.metrics.keys() for run in self._runs)
 
-    def _table(self, run: Run, metric: str, names: list[str]) -> tuple[Values, Mask]:
-        figures: Figures = figures_of(run)
-        values, has = np.zeros((len(names), len(self._steps))), np.zeros((len(names), len(self._steps)), bool)
-        wanted = [tags.tag(metric, name) for name in names]
-        found = figures.points([tag for tag in wanted if tag in run.catalog.owned])
-        for row, tag in enumerate(wanted):
-            if tag in found:
-                _, own, columns = np.intersect1d(found[tag][0], self._steps, True, return_indices=True)
-                values[row, columns], has[row, columns] = found[tag][1][own], True
-        return values, has | (metric == metrics.ACTIVATION_NONFINITE)
+    def _table(self, run: Run, metric: Metric, names: list[str]) -> tuple[Values, Mask]:
+        """The figures at the common steps, and which of them the run has."""
+        grid, shape = build_grid(figures_of(run), metric, names), (len(names), len(self._steps))
+        values, has = np.zeros(shape), np.zeros(shape, bool)
+        _, own, columns = np.intersect1d(grid.steps, self._steps, True, return_indices=True)
+        has[:, columns] = grid.states[:, own] != 0
+        values[:, columns] = np.where(has[:, columns], grid.values[:, own], 0)
+        return values, has
 
     def _sizes(self, metric: Metric, names: list[str], a: Values, b: Values, has_a: Mask, has_b: Mask) -> Values:
         """Zero where the runs agree."""
@@ -200,7 +189,7 @@ class _Comparison:
                 tolerance, _DRAWN_ERROR * (metric.base == metrics.ACTIVATION_ZEROS and not self._same_draws)
             )
         elif metric.kind == "signed":
-            scale = np.maximum(scale, self._table(self._runs[0], metrics.ACTIVATION_STD, names)[0])
+            scale = np.fmax(scale, self._table(self._runs[0], BY_NAME[metrics.ACTIVATION_STD], names)[0])
         sizes = _relative(a, b, scale)
         if metric.base == metrics.ACTIVATION_NONFINITE:
             sizes[(a == 0) != (b == 0)] = math.inf
@@ -221,9 +210,9 @@ def _relative(a: Values, b: Values, scale: Values) -> Values:
     return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, sizes)
 
 
-def _outline(catalog: Catalog) -> dict[str, str]:
+def _outline(catalog: RunCatalog) -> dict[str, str]:
     layers = {name: f"{layer.class_name or 'layer'} {layer.shape}" for name, layer in catalog.layers.items()}
-    return {name: f"parameter {parameter.shape}" for name, parameter in catalog.parameters.items()} | layers
+    return layers | {name: f"parameter {part.shape}" for name, part in catalog.parameters.items() if name not in layers}
 
 
 def _unequal(a: dict[str, Any], b: dict[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -1,9 +1,7 @@
 """`hooklog diff`: a comparison of two runs as one screen of text, or as JSON."""
 
-import json
 import math
 from dataclasses import asdict
-from typing import Any
 
 from hooklog.schema.metrics import BY_NAME, OF_MODEL, Metric
 from hooklog.view import text
@@ -13,16 +11,10 @@ _LARGEST_LINES, _LIST_LINES = 15, 14
 
 
 def as_json(found: Diff) -> str:
-    def plain(difference: Difference | None) -> dict[str, Any] | None:
-        return None if difference is None else {key: text.for_json(value) for key, value in asdict(difference).items()}
-
-    def pairs(table: dict[str, tuple[Any, Any]]) -> dict[str, dict[str, Any]]:
-        return {name: {"a": text.for_json(a), "b": text.for_json(b)} for name, (a, b) in table.items()}
-
-    fields = {name: getattr(found, name) for name in ("a", "b", "tolerance", "agree", "step", "layer", "loss_step")}
-    fields |= {"first": plain(found.first), "origin": plain(found.origin), "largest": list(map(plain, found.largest))}
-    fields |= {"settings": pairs(found.settings), "layers": pairs(found.layers), "steps": found.steps}
-    return json.dumps(fields, indent=2)
+    fields = {"agree": found.agree, "step": found.step, "layer": found.layer} | asdict(found)
+    for key in ("settings", "layers"):
+        fields[key] = {name: {"a": a, "b": b} for name, (a, b) in getattr(found, key).items()}
+    return text.as_json(fields)
 
 
 def as_text(found: Diff) -> str:
@@ -32,7 +24,7 @@ def as_text(found: Diff) -> str:
     if found.largest:
         heading = ["", "layer", "figure", "step", "A", "B", "apart"]
         table = text.table([heading, *map(_cells, found.largest[:_LARGEST_LINES])], left=3, name_column=1)
-        lines += ["", f"The largest differences, of {text.count(len(found.largest), 'layer')} that differ:", *table]
+        lines += ["", f"Figures differ in {text.count(len(found.largest), 'layer')}. The largest differences:", *table]
     for title, pairs, absent in (("Settings", found.settings, "None"), ("Layers", found.layers, "absent")):
         if pairs:
             cells = [
@@ -40,11 +32,8 @@ def as_text(found: Diff) -> str:
                 for name, both in pairs.items()
             ]
             table = text.table([["", "", "A", "B"], *cells], left=4, name_column=1)
-            lines += [
-                "",
-                f"{title} that differ:",
-                *text.cut_to(table, _LIST_LINES, "  and {} more, which --json lists"),
-            ]
+            lines += ["", f"{title} that differ:"]
+            lines += text.cut_to(table, _LIST_LINES, "  and {} more, which --json lists")
     return "\n".join(map(text.clipped, lines))
 
 

@@ -4,20 +4,21 @@ import warnings
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, MutableSequence
+from collections.abc import Collection, Iterable, MutableSequence, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from numpy.typing import NDArray
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import HistogramProto
 from tensorboard.util.tensor_util import make_ndarray
 
 from hooklog.errors import HookLogWarning
-from hooklog.schema import documents, metrics, tags
-from hooklog.view.folders import EventFile
+from hooklog.schema import documents, tags
+from hooklog.view.catalog import RunCatalog
+from hooklog.view.figures import Points, Values
+from hooklog.view.folders import StoredFile
 from hooklog.view.owners import Fields, Owner, Owners, prefix_of_document
 from hooklog.view.records import records
 
@@ -28,8 +29,8 @@ Value = TypeVar("Value")
 class Histogram:
     """`counts[i]` values lie between `edges[i]` and `edges[i + 1]`. Widths differ; a spike may have none."""
 
-    edges: NDArray[np.float64]
-    counts: NDArray[np.float64]
+    edges: Values
+    counts: Values
 
     @property
     def min(self) -> float:
@@ -47,7 +48,7 @@ class Histogram:
         return f"Histogram({self.total:g} values in {len(self.counts)} buckets, {self.min:g} to {self.max:g})"
 
 
-def parse_histogram(data: bytes) -> Histogram:
+def _parse_histogram(data: bytes) -> Histogram:
     stored = HistogramProto.FromString(data)
     edges = np.array([stored.min, *stored.bucket_limit], dtype=np.float64)
     # `add_histogram` writes outer limits beyond the data; TensorBoard draws min and max in their place.
@@ -75,16 +76,40 @@ class Series(Generic[Value]):
         kept = bisect_left(self.steps, step)
         del self.steps[kept:], self.values[kept:]
 
+    def points(self) -> Points:
+        return np.array(self.steps, np.int64), np.array(self.values, np.float64)
 
-class Events:
+
+def parse_event(record: bytes) -> Any:
+    """None for some other program's record."""
+    try:
+        return Event.FromString(record)
+    except DecodeError:
+        return None
+
+
+def number_in(value: Any) -> float | None:
+    """A scalar, however its writer stored it."""
+    if value.HasField("simple_value"):
+        return float(value.simple_value)
+    try:
+        (number,) = map(float, value.tensor.double_val or value.tensor.float_val or make_ndarray(value.tensor).ravel())
+    except (TypeError, ValueError, KeyError):
+        return None
+    return number
+
+
+class StoredRun:
     """Every scalar and histogram in some event files, and hooklog's own documents, less what a resume abandoned."""
 
-    def __init__(self, files: Iterable[EventFile]) -> None:
+    def __init__(self, files: Sequence[StoredFile]) -> None:
+        self.path = files[0].folder
+        self.thinned_at: int | None = None
         self.scalars: dict[str, Series[float]] = defaultdict(lambda: Series(array("d")))
         # Histograms stay serialized until they are asked for, which most never are.
         self.histograms: dict[str, Series[bytes]] = defaultdict(lambda: Series([]))
-        self.texts: dict[str, Series[Fields]] = defaultdict(lambda: Series([]))
-        self.owned: dict[str, Owner] = {}
+        self._texts: dict[str, Series[Fields]] = defaultdict(lambda: Series([]))
+        self._owned: dict[str, Owner] = {}
         self._owners = Owners()
         self._plugins: dict[str, str] = {}
         self._starting: dict[str, set[str]] = {}
@@ -97,8 +122,19 @@ class Events:
                 self._add_records(records(stream, file.size, file.path))
         self.scalars = {tag: series for tag, series in self.scalars.items() if series.steps}
         self.histograms = {tag: series for tag, series in self.histograms.items() if series.steps}
-        self.texts = dict(self.texts)
-        self.owned = {tag: owner for tag, owner in self.owned.items() if tag in self.store_of(owner)}
+        owned = {tag: owner for tag, owner in self._owned.items() if tag in self.store_of(owner)}
+        texts = [(tag, fields) for tag, series in self._texts.items() for fields in series.values]
+        self.catalog = RunCatalog(self.path, texts, owned, self.scalars)
+
+    def points(self, wanted: Collection[str]) -> dict[str, Points]:
+        return {tag: self.scalars[tag].points() for tag in wanted if tag in self.scalars}
+
+    def parsed(self, tag: str) -> dict[int, Histogram]:
+        series = self.histograms.get(tag, Series([]))
+        return dict(zip(series.steps, map(_parse_histogram, series.values)))
+
+    def buckets(self, tag: str) -> dict[int, Values]:
+        return {at: np.stack([one.edges[:-1], one.edges[1:], one.counts], 1) for at, one in self.parsed(tag).items()}
 
     def store_of(self, owner: Owner) -> dict[str, Series[Any]]:
         return self.histograms if owner.metric.kind == "histogram" else self.scalars
@@ -106,16 +142,12 @@ class Events:
     def _add_records(self, serialized: Iterable[bytes]) -> None:
         scalars, histograms = self.scalars, self.histograms
         for record in serialized:
-            try:
-                event = Event.FromString(record)
-            except DecodeError:
-                continue  # its checksum holds, so it is some other program's record
-            step, values = event.step, event.summary.value
-            if not values:
+            if (event := parse_event(record)) is None or not (values := event.summary.value):
                 continue
+            step = event.step
             if not self._is_hooklogs and not values[0].tag.startswith(f"{tags.TEXT}/"):
                 # Another writer's points under one of hooklog's tags would replace the true ones.
-                values = [value for value in values if value.tag not in self.owned]
+                values = [value for value in values if value.tag not in self._owned]
             elif self._starting or len(values) > 1:  # a lone value among samples is the user's own
                 self._follow(event)
             known = len(scalars) + len(histograms)
@@ -134,14 +166,14 @@ class Events:
         found = {value.tag: value.HasField("histo") for value in values}
         is_vouched = any(self._owners.of(tag, is_histogram) for tag, is_histogram in found.items())
         for tag, is_histogram in found.items() if is_vouched else ():
-            if tag not in self.owned and (owner := self._owners.of(tag, is_histogram, is_vouched)):
-                self.owned[tag] = owner
+            if tag not in self._owned and (owner := self._owners.of(tag, is_histogram, is_vouched)):
+                self._owned[tag] = owner
 
     def _follow(self, event: Any) -> None:
         """Notice a sample that goes back, and drop what it abandons before its own values come in."""
         values, step = event.summary.value, event.step
         for value in values:
-            owner = self.owned.get(value.tag) or self._owners.of(value.tag, value.HasField("histo"))
+            owner = self._owned.get(value.tag) or self._owners.of(value.tag, value.HasField("histo"))
             if owner is not None and owner.metric.is_sampled and owner.metric.subject != "model":
                 break
         else:
@@ -161,15 +193,13 @@ class Events:
         self._latest_texts.clear()
 
     def _is_of_a_known_layer(self, tag: str) -> bool:
-        return tag in self.owned and self.owned[tag].metric.subject != "model"
+        return tag in self._owned and self._owned[tag].metric.subject != "model"
 
     def _abandon(self, prefix: str, step: int, spared: set[str]) -> None:
-        for tag, owner in self.owned.items():
-            # The loss is written at its own pace, and replaces itself.
-            if owner.prefix == prefix and tag not in spared and owner.metric.base != metrics.LOSS:
-                # A capture at this step was made before it, on the weights that the run resumes from.
-                self.store_of(owner)[tag].cut(step + bool(owner.metric.label))
-        for tag, series in self.texts.items():
+        for tag, owner in self._owned.items():
+            if owner.prefix == prefix and tag not in spared:
+                self.store_of(owner)[tag].cut(owner.first_abandoned(step))
+        for tag, series in self._texts.items():
             if tag not in spared and prefix_of_document(tag, tags.FINDING) == prefix:
                 for at in reversed(range(len(series.steps))):
                     if isinstance(since := series.values[at].get("step"), int) and since >= step:
@@ -179,11 +209,7 @@ class Events:
         tag, tensor = value.tag, value.tensor
         # Some writers name the plugin on a tag's first point only.
         plugin = self._plugins[tag] = value.metadata.plugin_data.plugin_name or self._plugins.get(tag, "")
-        if plugin == "scalars":
-            try:
-                (number,) = map(float, tensor.double_val or tensor.float_val or make_ndarray(tensor).ravel())
-            except (TypeError, ValueError, KeyError):
-                return
+        if plugin == "scalars" and (number := number_in(value)) is not None:
             self.scalars[tag].add(step, number)
         elif plugin == "text" and tag.startswith(f"{tags.TEXT}/") and tensor.string_val:
             fields = documents.decode(tensor.string_val[0].decode(errors="replace"))
@@ -192,7 +218,7 @@ class Events:
 
     def _add_document(self, tag: str, step: int, fields: Fields) -> None:
         self._is_hooklogs = True
-        self.texts[tag].add(step, fields)
+        self._texts[tag].add(step, fields)
         self._owners.learn(tag, fields)
         if fields["document"] == tags.FORMAT:
             self._starting[prefix_of_document(tag, tags.FORMAT)] = {tag}

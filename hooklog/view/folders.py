@@ -20,7 +20,7 @@ _COMPARED_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
-class EventFile:
+class StoredFile:
     folder: str
     name: str
     size: int
@@ -35,7 +35,7 @@ class EventFile:
         return bool(_OWN_NAME.fullmatch(self.name))
 
 
-def find_run(location: str) -> list[EventFile]:
+def find_run(location: str) -> list[StoredFile]:
     """The event files, oldest first, of the run that is `location` or is alone below it."""
     if "://" in location:
         root, files = _files_at_url(location if location.endswith(("://", ":///")) else location.rstrip("/"))
@@ -44,7 +44,7 @@ def find_run(location: str) -> list[EventFile]:
         if os.path.isfile(root) and _is_event_file(os.path.basename(root)):
             root = os.path.dirname(root) or os.curdir
         files = _files_on_disk(root)
-    folders: dict[str, list[EventFile]] = defaultdict(list)
+    folders: dict[str, list[StoredFile]] = defaultdict(list)
     for file in sorted(files, key=_age):
         folders[file.folder].append(file)
 
@@ -61,7 +61,7 @@ def find_run(location: str) -> list[EventFile]:
     raise RunError(f"{root} holds no hooklog run: {reason}. Give the folder that hooklog.watch wrote to.")
 
 
-def without_copies(files: list[EventFile]) -> list[EventFile]:
+def without_copies(files: list[StoredFile]) -> list[StoredFile]:
     """A backup or a half-finished download would read as a resume from the start, and hide the steps that it lacks."""
     if len(files) == 1 or all(file.is_named_by_hooklog for file in files):
         return files
@@ -74,7 +74,7 @@ def without_copies(files: list[EventFile]) -> list[EventFile]:
     return [file for file in files if file.name in heads]
 
 
-def _files_on_disk(root: str) -> Iterator[EventFile]:
+def _files_on_disk(root: str) -> Iterator[StoredFile]:
     if not os.path.isdir(root):
         raise _not_a_folder(root, exists=os.path.exists(root))
     seen = {os.path.realpath(root)}
@@ -88,23 +88,23 @@ def _files_on_disk(root: str) -> Iterator[EventFile]:
         yield from _among(folder, names)
 
 
-def files_in(folder: str) -> list[EventFile]:
+def files_in(folder: str) -> list[StoredFile]:
     """The event files in one folder on disk, oldest first."""
     return sorted(_among(folder, os.listdir(folder)), key=_age)
 
 
-def _among(folder: str, names: list[str]) -> Iterator[EventFile]:
+def _among(folder: str, names: list[str]) -> Iterator[StoredFile]:
     for name in names:
         path = os.path.join(folder, name)
         if _is_event_file(name) and os.path.isfile(path):
-            yield EventFile(folder, name, os.path.getsize(path), partial(_open_on_disk, path))
+            yield StoredFile(folder, name, os.path.getsize(path), partial(_open_on_disk, path))
 
 
 def _open_on_disk(path: str) -> IO[bytes]:
     return open(path, "rb", buffering=_CHUNK_BYTES)
 
 
-def _files_at_url(url: str) -> tuple[str, Iterator[EventFile]]:
+def _files_at_url(url: str) -> tuple[str, Iterator[StoredFile]]:
     try:
         import fsspec
 
@@ -120,11 +120,11 @@ def _files_at_url(url: str) -> tuple[str, Iterator[EventFile]]:
     return url, _files_in_store(filesystem, root, url)
 
 
-def _files_in_store(filesystem: Any, root: str, url: str) -> Iterator[EventFile]:
+def _files_in_store(filesystem: Any, root: str, url: str) -> Iterator[StoredFile]:
     for path, details in filesystem.find(root, detail=True).items():
         below, _, name = ("/" + path.removeprefix(root).lstrip("/")).rpartition("/")
         if _is_event_file(name):
-            yield EventFile(url + below, name, details["size"], partial(filesystem.open, path, "rb"))
+            yield StoredFile(url + below, name, details["size"], partial(filesystem.open, path, "rb"))
 
 
 def _not_a_folder(location: str, exists: bool) -> RunError:
@@ -136,12 +136,12 @@ def _is_event_file(name: str) -> bool:
     return "tfevents" in name
 
 
-def _age(file: EventFile) -> list[str]:
+def _age(file: StoredFile) -> list[str]:
     """Names begin with the time and end with a counter, in which 10 must follow 9."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", file.name)]
 
 
-def _has_mark(file: EventFile) -> bool:
+def _has_mark(file: StoredFile) -> bool:
     with file.open() as stream:
         tail = b""
         while chunk := stream.read(_CHUNK_BYTES):

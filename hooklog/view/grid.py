@@ -1,45 +1,36 @@
 """One metric as a table of layers by steps: the numbers behind both heatmaps."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hooklog.schema import metrics, tags
+from hooklog.schema import metrics
 from hooklog.schema.metrics import Metric
-from hooklog.view.catalog import Catalog
-
-Steps = NDArray[np.int64]
-Points = tuple[Steps, NDArray[np.float64]]
-ReadPoints = Callable[[list[str]], Mapping[str, Points]]
+from hooklog.view.catalog import RunCatalog
+from hooklog.view.figures import NO_POINTS, Figures, Mask, Points, Steps, Values, points_by_name
 
 # Bits of a cell's state; a missing cell has none. static/api.js has the same three.
 PRESENT = 1
 NONFINITE = 2
 BORROWED = 4  # TensorBoard dropped this point, and the cell shows a neighbour's
 
-NO_POINTS: Points = (np.empty(0, np.int64), np.empty(0))
-
 
 @dataclass(frozen=True)
 class Grid:
     names: list[str]
     steps: Steps
-    values: NDArray[np.float64]
+    values: Values
     states: NDArray[np.uint8]
 
 
-def build_grid(catalog: Catalog, metric: Metric, read: ReadPoints, thinned_at: int | None = None) -> Grid:
-    """`read` gives the points of some tags. A series of `thinned_at` points is taken to have lost others."""
-    names = catalog.rows(metric)
+def build_grid(figures: Figures, metric: Metric, names: list[str] | None = None) -> Grid:
+    catalog, thinned_at = figures.catalog, figures.thinned_at
+    names = catalog.rows(metric) if names is None else names
 
     def series(group: str | None) -> list[Points]:
-        if group is None or group not in catalog.recorded:
-            return [NO_POINTS] * len(names)
-        wanted = [tags.tag(group, name) for name in names]
-        found = read(wanted)
-        return [found.get(tag, NO_POINTS) for tag in wanted]
+        found = points_by_name(figures, group, names)
+        return [found.get(name, NO_POINTS) for name in names]
 
     own = series(metric.name)
     is_count = metric.base == metrics.ACTIVATION_NONFINITE
@@ -70,7 +61,7 @@ def build_grid(catalog: Catalog, metric: Metric, read: ReadPoints, thinned_at: i
     return Grid(names, steps, values, states)
 
 
-def _columns(series: list[Points], counts: list[Points], catalog: Catalog, most: int | None) -> Steps:
+def _columns(series: list[Points], counts: list[Points], catalog: RunCatalog, most: int | None) -> Steps:
     """Every step that has a point; if those are too many, the troubled ones and then the fullest."""
     steps, fullness = np.unique(np.concatenate([at for at, _ in [NO_POINTS, *series, *counts]]), return_counts=True)
     if most is None or len(steps) <= most:
@@ -83,14 +74,14 @@ def _columns(series: list[Points], counts: list[Points], catalog: Catalog, most:
     return np.sort(steps[np.lexsort((shuffle, -priority))[:most]])
 
 
-def _locate(columns: Steps, steps: Steps) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+def _locate(columns: Steps, steps: Steps) -> tuple[NDArray[np.intp], Mask]:
     """The column of each step that has one, and which steps those are."""
     positions = np.searchsorted(columns, steps).clip(max=len(columns) - 1)
     kept = columns[positions] == steps
     return positions[kept], kept
 
 
-def _fill_thinned(values: NDArray[np.float64], states: NDArray[np.uint8]) -> None:
+def _fill_thinned(values: Values, states: NDArray[np.uint8]) -> None:
     """Each tag keeps its own random subset of steps, and the gaps between those are not missing data."""
     present, gaps = np.flatnonzero(states), np.flatnonzero(states == 0)
     if len(present) == 0:

@@ -12,26 +12,19 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from numpy.typing import NDArray
 
 from hooklog.schema.metrics import Metric
 from hooklog.view import colors
-from hooklog.view.catalog import Catalog
+from hooklog.view.catalog import RunCatalog
+from hooklog.view.figures import Mask, Values
 from hooklog.view.grid import NONFINITE, Grid
-
-Values = NDArray[np.float64]
 
 # Fewer than the axes have pixels, so that no cell is dropped in drawing.
 _MOST_ROWS, _MOST_COLUMNS = 700, 500
 _MOST_LABELS = 60
 _LONGEST_LABEL = 48
 _MISSING: dict[str, Any] = {"facecolor": "white", "edgecolor": "#c9ccd2", "hatch": "....", "linewidth": 0}
-_NONFINITE: dict[str, Any] = {
-    "facecolor": colors.NONFINITE,
-    "edgecolor": "white",
-    "hatch": "////",
-    "linewidth": 0,
-}
+_NONFINITE: dict[str, Any] = {"facecolor": colors.NONFINITE, "edgecolor": "white", "hatch": "////", "linewidth": 0}
 _FINDING: dict[str, Any] = {"marker": "o", "linestyle": "", "color": "white", "markeredgecolor": "black"}
 
 
@@ -44,7 +37,7 @@ class _NotebookFigure(Figure):
         return buffer.getvalue()
 
 
-def draw_heatmap(grid: Grid, metric: Metric, catalog: Catalog, scale: str | None, relative: bool) -> Figure:
+def draw_heatmap(grid: Grid, metric: Metric, catalog: RunCatalog, scale: str | None, relative: bool) -> Figure:
     nonfinite = (grid.states & NONFINITE).astype(bool)
     values = np.where(nonfinite, np.nan, grid.values)
     if relative:
@@ -114,7 +107,7 @@ def _choose_norm(values: Values, metric: Metric, is_log: bool, relative: bool) -
     return mpl_colors.Normalize(0, 1 if metric.kind == "share" else positive.max()), False
 
 
-def _pool(values: Values, nonfinite: NDArray[np.bool_], norm: mpl_colors.Normalize) -> tuple[Values, NDArray[np.bool_]]:
+def _pool(values: Values, nonfinite: Mask, norm: mpl_colors.Normalize) -> tuple[Values, Mask]:
     """Where cells must share a pixel, a non-finite one wins, and then the one furthest from the median."""
     finite = values[np.isfinite(values)]
     median = float(np.median(finite)) if len(finite) else 1.0
@@ -128,7 +121,7 @@ def _pool(values: Values, nonfinite: NDArray[np.bool_], norm: mpl_colors.Normali
     return values, nonfinite
 
 
-def _stripes(marked: NDArray[np.bool_], width: float, height: float) -> PolyCollection:
+def _stripes(marked: Mask, width: float, height: float) -> PolyCollection:
     """One rectangle for each stretch of non-finite cells in a row."""
     rows, columns = np.nonzero(np.diff(marked, axis=1, prepend=False, append=False))
     boxes = []
@@ -138,8 +131,8 @@ def _stripes(marked: NDArray[np.bool_], width: float, height: float) -> PolyColl
     return PolyCollection(boxes, **_NONFINITE)
 
 
-def _mark_findings(axes: Axes, grid: Grid, metric: Metric, catalog: Catalog) -> list[Line2D]:
-    owners = [catalog.parameters[name].layer for name in grid.names] if metric.of_parameters else grid.names
+def _mark_findings(axes: Axes, grid: Grid, metric: Metric, catalog: RunCatalog) -> list[Line2D]:
+    owners = [catalog.parts(metric)[name].layer for name in grid.names]
     found = [finding for finding in catalog.findings if finding.layer in owners]
     if not found:
         return []

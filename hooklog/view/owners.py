@@ -7,9 +7,10 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from hooklog.schema import tags
-from hooklog.schema.metrics import OF_MODEL, Metric, parse_metric
+from hooklog.schema.metrics import DROPPED_STEPS, OF_MODEL, OVERFLOW_STEPS, Metric, Phase, parse_metric
 
 Fields = dict[str, Any]
+STEP_COUNTS = (DROPPED_STEPS, OVERFLOW_STEPS)
 
 
 class Owner(NamedTuple):
@@ -17,6 +18,11 @@ class Owner(NamedTuple):
     metric: Metric
     name: str
     """Of the layer or parameter, with the prefix."""
+
+    def first_abandoned(self, resumed_at: int) -> int:
+        """A capture or a logged value at the step of a checkpoint was made before it, on the weights that go on."""
+        is_logged = self.metric.when == "any step" and self.metric.base not in STEP_COUNTS
+        return resumed_at + (is_logged or bool(self.metric.label))
 
 
 class Owners:
@@ -60,10 +66,14 @@ class Owners:
         return Owner(prefix, metric, name)
 
     def _of_model(self, name: str) -> Owner | None:
-        for prefix in sorted(self.prefixes, key=len, reverse=True):
-            if name.startswith(prefix) and (metric := OF_MODEL.get(name.removeprefix(prefix))):
-                return Owner(prefix, metric, name)
-        return None
+        """Learning rates and what the user logs have names that the table cannot know."""
+        bases = {prefix: name.removeprefix(prefix) for prefix in self.prefixes if name.startswith(prefix)}
+        if not bases:
+            return None
+        prefix = max(bases, key=lambda prefix: (bases[prefix] in OF_MODEL, len(prefix)))
+        base, meaning = bases[prefix], "A learning rate, or a value that your code logged."
+        other = Metric(base, base, "model", "signed", Phase.UPDATE, None, meaning, when="any step")
+        return Owner(prefix, OF_MODEL.get(base, other), name)
 
 
 def prefix_of_document(tag: str, document: str) -> str:

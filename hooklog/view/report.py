@@ -1,7 +1,7 @@
 """`hooklog report`: is this run healthy, and what happened at this step? As one screen of text, or as JSON."""
 
-import json
 import math
+from collections import defaultdict
 from dataclasses import asdict
 
 import numpy as np
@@ -9,42 +9,28 @@ import numpy as np
 from hooklog.errors import RunError
 from hooklog.schema import metrics
 from hooklog.schema.documents import Finding
-from hooklog.schema.metrics import Metric
+from hooklog.schema.metrics import BY_NAME, OF_MODEL, Metric
 from hooklog.view import text
 from hooklog.view.changes import Change, Changes, changes_at
-from hooklog.view.figures import Figures, loss_tags, value_at
-from hooklog.view.rows import COLUMNS, Group, Row, described, folded, layer_rows, standouts
+from hooklog.view.figures import Figures, value_at
+from hooklog.view.owners import STEP_COUNTS
+from hooklog.view.rows import Group, LayerRow, folded, layer_rows, standouts
 from hooklog.view.run import Run, figures_of
 
 # Programs rely on exactly these.
 _JSON_FIGURES = (
-    *(
-        metrics.ACTIVATION_MEAN,
-        metrics.ACTIVATION_STD,
-        metrics.ACTIVATION_MIN,
-        metrics.ACTIVATION_MAX,
-        metrics.ACTIVATION_ZEROS,
-    ),
-    *(
-        metrics.DEAD_UNITS,
-        metrics.ACTIVATION_NONFINITE,
-        metrics.GRAD_OUTPUT_NORM,
-        metrics.GRAD_NORM,
-        metrics.WEIGHT_NORM,
-    ),
-)
-# The columns that give way to names, in this order.
-_SPARE = (
-    metrics.ACTIVATION_MIN,
-    metrics.ACTIVATION_MEAN,
-    metrics.ACTIVATION_ZEROS,
-    metrics.GRAD_INPUT_NORM,
-    metrics.WEIGHT_NORM,
-)
-_COUNTS = (metrics.DROPPED_STEPS, metrics.OVERFLOW_STEPS)
+    "activation_mean", "activation_std", "activation_min", "activation_max", "activation_zeros", "dead_units",
+    "activation_nonfinite", "grad_output_norm", "grad_norm", "weight_norm",
+)  # fmt: skip
+# Where names are long, these columns give way in this order. Then go any others but those that stay.
+_SPARE = ("activation_min", "activation_mean", "activation_zeros", "grad_input_norm", "weight_norm", "activation_max")
+_STAYING = (*_JSON_FIGURES, "update_ratio")
+# Most layers have these. Any other row of `record`, such as one of attention, gets a table of its own.
+_COMMON_RECORDS = ("activations", "gradients", "inputs", "weights", "updates")
 
 # The most lines of the screen that each part takes. The table has the rest.
 _FINDING_LINES, _CURVE_LINES, _CHANGE_LINES, _STANDOUT_LINES = 14, 6, 11, 7
+_MORE_ROWS = "   and {} more rows, which --all gives"
 _SPARK_WIDTH = 48
 
 
@@ -52,17 +38,17 @@ def as_json(run: Run, step: int | None = None) -> str:
     changes = _changes(run, step)
     layers = [
         {"name": row.layer.name, "class": row.layer.class_name, "shape": row.layer.shape, "step": row.step}
-        | {name: text.for_json(row.values.get(name)) for name in _JSON_FIGURES}
+        | {name: row.values.get(BY_NAME[name]) for name in _JSON_FIGURES}
         for row in layer_rows(figures_of(run), None if changes is None else changes.step)
     ]
     report = {"run": run.path, "steps": run.steps, "findings": list(map(asdict, run.findings)), "layers": layers}
     if changes is not None:
         report["changes"] = [
-            {"step": changes.step, "layer": change.layer, "name": change.name, "metric": change.metric.name}
-            | {"value": text.for_json(change.value), "usual": change.usual}
+            {"step": changes.step, "layer": change.part.layer, "name": change.part.name, "metric": change.metric.name}
+            | {"value": change.value, "usual": change.usual}
             for change in changes.ranked
         ]
-    return json.dumps(report, indent=2)
+    return text.as_json(report)
 
 
 def as_text(run: Run, step: int | None = None, whole: bool = False) -> str:
@@ -81,7 +67,8 @@ def as_text(run: Run, step: int | None = None, whole: bool = False) -> str:
     if run.steps and rows:
         when = "its latest sample" if changes is None else f"step {changes.step}"
         flagged = {finding.layer for finding in run.findings}
-        lines += ["", *_layers(rows, flagged, when, None if whole else text.HEIGHT - len(lines) - 1)]
+        room = None if whole else text.HEIGHT - len(lines) - 1
+        lines += ["", *_layers(rows, run.catalog.sampled, flagged, when, room)]
     return "\n".join(map(text.printable if whole else text.clipped, lines))
 
 
@@ -89,15 +76,15 @@ def _changes(run: Run, step: int | None) -> Changes | None:
     if step is None:
         return None
     figures = figures_of(run)
-    ends = [int(end) for steps, _ in figures.points(run.catalog.owned).values() for end in (steps[0], steps[-1])]
-    ends += [int(steps[-1]) for steps, _ in figures.points(loss_tags(figures)).values()]
+    found = figures.points([*run.catalog.owned, *run.catalog.curves])
+    ends = [int(end) for steps, _ in found.values() for end in (steps[0], steps[-1])]
     if not ends or not min(ends) <= step <= max(ends):
         held = f"steps {min(ends)} to {max(ends)}" if ends else "no step yet"
         raise RunError(f"{run.path} has no step {step}. It holds {held}.")
     return changes_at(figures, step)
 
 
-def _verdict(run: Run, rows: list[Row], whole: bool) -> list[str]:
+def _verdict(run: Run, rows: list[LayerRow], whole: bool) -> list[str]:
     if run.findings:
         return [f"{text.count(len(run.findings), 'finding')}:", *_findings(run.findings, whole)]
     if not run.steps:
@@ -111,8 +98,8 @@ def _verdict(run: Run, rows: list[Row], whole: bool) -> list[str]:
     return ["No findings. The run looks healthy."]
 
 
-def _is_all_nan(row: Row) -> bool:
-    return metrics.ACTIVATION_NONFINITE in row.values and metrics.ACTIVATION_STD not in row.values
+def _is_all_nan(row: LayerRow) -> bool:
+    return BY_NAME[metrics.ACTIVATION_NONFINITE] in row.values and BY_NAME[metrics.ACTIVATION_STD] not in row.values
 
 
 def _findings(findings: list[Finding], whole: bool) -> list[str]:
@@ -130,16 +117,15 @@ def _findings(findings: list[Finding], whole: bool) -> list[str]:
 
 
 def _counts(figures: Figures) -> list[str]:
-    counted = {tag: owner for tag, owner in figures.catalog.overview.items() if owner.metric.base in _COUNTS}
+    counted = {tag: owner for tag, owner in figures.catalog.curves.items() if owner.metric.base in STEP_COUNTS}
     found = figures.points(counted)
     parts = [f"{counted[tag].prefix}{counted[tag].metric.title}: {found[tag][1][-1]:.0f}." for tag in found]
     return [" ".join(parts)] if parts else []
 
 
 def _curves(figures: Figures, step: int | None, whole: bool) -> list[str]:
-    overview = figures.catalog.overview
-    others = [tag for tag, owner in overview.items() if owner.metric.base not in (metrics.LOSS, *_COUNTS)]
-    found = figures.points([*loss_tags(figures), *others][: None if whole else _CURVE_LINES - 1])
+    curves = {tag: owner for tag, owner in figures.catalog.curves.items() if owner.metric.base not in STEP_COUNTS}
+    found = figures.points(curves)
     if not found:
         return []
     first, last = min(int(at[0]) for at, _ in found.values()), max(int(at[-1]) for at, _ in found.values())
@@ -151,54 +137,67 @@ def _curves(figures: Figures, step: int | None, whole: bool) -> list[str]:
             extreme = f"non-finite at step {steps[np.isfinite(values).argmin()]}"
         now = None if step is None else value_at((steps, values), step)
         course = f"{values[0]:.3g} to {values[-1]:.3g}" if now is None else f"{now:.3g} at step {step}"
-        title = overview[tag].prefix + overview[tag].metric.title.lower() if tag in overview else tag
+        prefix, metric, name = curves[tag]
+        title = prefix + metric.title.lower() if metric in OF_MODEL.values() else name
         cells.append(
             [text.shortened(title, 24), text.sparkline((steps, values), first, last, width), f"{course}, {extreme}"]
         )
+    lines = text.table(cells, left=3)
+    lines = lines if whole else text.cut_to(lines, _CURVE_LINES, "and {} more curves, which --all gives")
     if step is not None and first <= step <= last:
-        cells.append(["", " " * int(text.place_of(np.array([step]), first, last, width)[0]) + "^", ""])
-    return text.table(cells, left=3)
+        indent = max(text.width_of(title) for title, _, _ in cells) + 2
+        lines.insert(1, " " * (indent + int(text.place_of(np.array([step]), first, last, width)[0])) + "^")
+    return lines
 
 
 def _changed(changes: Changes, step: int | None, whole: bool) -> list[str]:
     def cells(change: Change) -> list[str]:
         metric = change.metric
         figures = [text.figure(metric, value) for value in (change.usual, change.value)]
-        return ["", change.name, metric.title.partition(" (")[0].lower(), *figures, change.amount]
+        return ["", change.part.name, metric.title.partition(" (")[0].lower(), *figures, change.amount]
 
-    lines = text.wrapped(f"What changed most at step {step}: {changes.summary}")
+    lines = text.wrapped(f"What changed most at step {step}. {changes.summary}")
     if changes.ranked:
         shown = changes.ranked if whole else changes.ranked[: _CHANGE_LINES - 1]
         heading = ["", "layer", "figure", "before", "now", "change"]
         lines += text.table([heading, *map(cells, shown)], left=3, name_column=None if whole else 1)
     if (origin := changes.origin) is not None:
-        lines.append(f"It begins in {text.shortened(origin.name, 64)}: {cells(origin)[2]} {origin.amount}.")
+        lines.append(f"It begins in {text.shortened(origin.part.name, 64)}: {cells(origin)[2]} {origin.amount}.")
     return lines
 
 
-def _layers(rows: list[Row], flagged: set[str], when: str, room: int | None) -> list[str]:
-    if room is None:
-        groups, odd = [Group(row.layer.name, [row]) for row in rows], []
-    else:
-        groups = folded(rows, room - 2)
-        if odd := standouts(rows, groups):
-            odd_lines = min(len(odd), _STANDOUT_LINES)
-            room -= odd_lines + 2
-            groups = folded(rows, room - 2)
-            odd = standouts(rows, groups)
+def _layers(rows: list[LayerRow], recorded: list[Metric], flagged: set[str], when: str, room: int | None) -> list[str]:
+    """With no limit to the `room`, nothing is folded or cut."""
+    tables: dict[str | None, list[Metric]] = defaultdict(list)
+    for metric in recorded:
+        tables[None if metric.record in _COMMON_RECORDS else metric.record].append(metric)
+    main = tables.pop(None, [])
+    groups = [Group(row.layer.name, [row]) for row in rows] if room is None else folded(rows, room - 2)
+    below: list[str] = []
+    for own in tables.values():
+        table = _table([group for group in groups if group.has(own)], own, flagged, fits=bool(room))
+        below += ["", *text.cut_to(table, room and max(2, room // 3 // len(tables) - 1), _MORE_ROWS)]
+    if room:
+        room -= len(below)
+        if odd := standouts(rows, groups := folded(rows, room - 2)):
+            most = min(len(odd), _STANDOUT_LINES, room // 3)
+            room -= most + 2
+            cells = [["", one.part.name, _against_siblings(one)] for one in standouts(rows, folded(rows, room - 2))]
+            listed = text.cut_to(text.table(cells, left=3, name_column=1), most, "  and {} more")
+            groups, below = folded(rows, room - 2), [*below, "", "Unlike their siblings:", *listed]
     heading = f"Each layer at {when}:"
     if len(groups) < len(rows):
         heading = f"Layers at {when.replace('its', 'their')}. A row with * is the median of n; --all gives each:"
-    table = _table(groups, flagged, fits=room is not None)
-    lines = [heading, *text.cut_to(table, room and room - 1, "   and {} more rows, which --all gives")]
-    if odd:
-        cells = [["", one.name, described(one)] for one in odd]
-        listed = text.cut_to(text.table(cells, left=3, name_column=1), odd_lines, "  and {} more")
-        lines += ["", "Unlike their siblings:", *listed]
-    return lines
+    groups = [group for group in groups if group.has(main) or not group.has(recorded)]
+    return [heading, *text.cut_to(_table(groups, main, flagged, bool(room)), room and room - 1, _MORE_ROWS), *below]
 
 
-def _table(groups: list[Group], flagged: set[str], fits: bool) -> list[str]:
+def _against_siblings(odd: Change) -> str:
+    value, usual = (text.figure(odd.metric, one) for one in (odd.value, odd.usual))
+    return f"{odd.metric.heading or odd.metric.title.lower()} {value} against {usual} ({odd.amount})"
+
+
+def _table(groups: list[Group], shown: list[Metric], flagged: set[str], fits: bool) -> list[str]:
     def column(metric: Metric) -> list[str]:
         return [metric.heading or metric.title.lower(), *(text.figure(metric, group.value(metric)) for group in groups)]
 
@@ -214,8 +213,9 @@ def _table(groups: list[Group], flagged: set[str], fits: bool) -> list[str]:
     if any(len(group.rows) > 1 for group in groups):
         columns["n"] = ["n", *(str(len(group.rows)) for group in groups)]
     columns["step"] = ["step", *map(step_of, groups)]
-    columns |= {metric.name: cells for metric in COLUMNS if set((cells := column(metric))[1:]) != {"-"}}
-    for spare in ["step"] * (len(set(columns["step"])) == 2) + [*_SPARE, metrics.ACTIVATION_MAX] if fits else ():
+    columns |= {metric.name: column(metric) for metric in shown if any(group.has([metric]) for group in groups)}
+    others = [metric.name for metric in shown if metric.record in _COMMON_RECORDS and metric.name not in _STAYING]
+    for spare in ["step"] * (len(set(columns["step"])) == 2) + [*_SPARE, *others] if fits else ():
         if sum(2 + min(56, max(map(text.width_of, cells))) for cells in columns.values()) - 2 > text.WIDTH:
             columns.pop(spare, None)
-    return text.table(list(zip(*columns.values())), left=3, name_column=1 if fits else None)
+    return text.table(list(zip(*columns.values())), left=3, name_column=1 if fits else None) if groups else []

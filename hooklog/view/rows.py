@@ -9,55 +9,47 @@ from functools import partial
 from statistics import median
 
 from hooklog.schema import metrics
-from hooklog.schema.metrics import BY_NAME, Metric
-from hooklog.view import text
-from hooklog.view.catalog import Layer, Parameter
+from hooklog.schema.metrics import Metric, menu_order
+from hooklog.view.catalog import Part
+from hooklog.view.changes import Change
 from hooklog.view.figures import Figures, points_by_name, value_at
-
-COLUMNS = [metric for metric in BY_NAME.values() if metric.is_sampled and metric.kind != "histogram"]
 
 _LEAST_SIBLINGS = 3
 _ODD_FACTOR, _ODD_SHARE = 5, 0.3
 
 
 @dataclass(frozen=True)
-class Row:
-    layer: Layer
+class LayerRow:
+    layer: Part
     step: int | None
-    values: dict[str, float]
+    values: dict[Metric, float]
 
 
 @dataclass(frozen=True)
 class Group:
     name: str
-    rows: list[Row]
+    rows: list[LayerRow]
+
+    def has(self, wanted: list[Metric]) -> bool:
+        return any(metric in row.values for row in self.rows for metric in wanted)
 
     def value(self, metric: Metric) -> float | None:
         """The median, unless that would hide NaN or inf."""
-        found = [row.values[metric.name] for row in self.rows if metric.name in row.values]
+        found = [row.values[metric] for row in self.rows if metric in row.values]
         if found and metric.base == metrics.ACTIVATION_NONFINITE:
             return sum(found)
         return next((value for value in found if not math.isfinite(value)), median(found) if found else None)
 
 
-@dataclass(frozen=True)
-class Standout:
-    name: str
-    metric: Metric
-    value: float
-    usual: float
-    score: float
-
-
-def layer_rows(figures: Figures, step: int | None = None) -> list[Row]:
+def layer_rows(figures: Figures, step: int | None = None) -> list[LayerRow]:
     """At `step`, or each at its latest sample. Modules of which only parameters were recorded come last."""
     catalog = figures.catalog
-    owned: dict[str, list[Parameter]] = defaultdict(list)
+    owned: dict[str, list[Part]] = defaultdict(list)
     for parameter in catalog.parameters.values():
         owned[parameter.layer].append(parameter)
-    series = {metric: points_by_name(figures, metric) for metric in COLUMNS if metric.name in catalog.metrics}
+    series = {metric: points_by_name(figures, metric.name) for metric in catalog.sampled}
     rows = []
-    for layer in [*catalog.layers.values(), *(Layer(name) for name in owned if name not in catalog.layers)]:
+    for layer in [*catalog.layers.values(), *(Part(name, name) for name in owned if name not in catalog.layers)]:
         largest_first = [one.name for one in sorted(owned[layer.name], key=lambda one: -math.prod(one.shape or ()))]
         parts = {
             metric: [named[name] for name in (largest_first if metric.of_parameters else [layer.name]) if name in named]
@@ -69,12 +61,12 @@ def layer_rows(figures: Figures, step: int | None = None) -> list[Row]:
         values = {}
         for metric, found in parts.items():
             if at is not None and (own := [value for one in found if (value := value_at(one, at)) is not None]):
-                values[metric.name] = math.hypot(*own) if len(own) > 1 and metric.base.endswith("norm") else own[0]
-        rows.append(Row(layer, at if values else None, values))
+                values[metric] = math.hypot(*own) if len(own) > 1 and metric.base.endswith("norm") else own[0]
+        rows.append(LayerRow(layer, at if values else None, values))
     return rows
 
 
-def folded(rows: list[Row], most: int) -> list[Group]:
+def folded(rows: list[LayerRow], most: int) -> list[Group]:
     """Repeated blocks as one group each, and coarser groups for as long as there are more than `most`."""
     groups: list[Group] = []
     for pattern, least in _ways_to_fold(rows):
@@ -83,7 +75,7 @@ def folded(rows: list[Row], most: int) -> list[Group]:
     return groups
 
 
-def _ways_to_fold(rows: list[Row]) -> Iterator[tuple[Callable[[str], str], int]]:
+def _ways_to_fold(rows: list[LayerRow]) -> Iterator[tuple[Callable[[str], str], int]]:
     # The layers of a plain Sequential are no blocks, so they stay apart while there is room.
     yield (lambda name: _numbered(name) if "." in name else name), _LEAST_SIBLINGS
     yield _numbered, 2
@@ -105,9 +97,9 @@ def _without_digits(name: str) -> str:
     return re.sub(r"\d+", "*", name)
 
 
-def _grouped(rows: list[Row], pattern: Callable[[str], str], least: int) -> list[Group]:
+def _grouped(rows: list[LayerRow], pattern: Callable[[str], str], least: int) -> list[Group]:
     keys = [(pattern(row.layer.name), row.layer.class_name) for row in rows]
-    members: dict[tuple[str, str | None], list[Row]] = defaultdict(list)
+    members: dict[tuple[str, str | None], list[LayerRow]] = defaultdict(list)
     for key, row in zip(keys, rows):
         members[key].append(row)
     return [
@@ -117,30 +109,31 @@ def _grouped(rows: list[Row], pattern: Callable[[str], str], least: int) -> list
     ]
 
 
-def standouts(rows: list[Row], shown: list[Group]) -> list[Standout]:
+def standouts(rows: list[LayerRow], shown: list[Group]) -> list[Change]:
     """Each folded layer that is far from its siblings, by the figure in which it is furthest. The oddest first."""
     hidden = {row.layer.name for group in shown if len(group.rows) > 1 for row in group.rows}
-    found: list[Standout] = []
+    columns = sorted({metric for row in rows for metric in row.values}, key=menu_order)
+    found: list[Change] = []
     # A layer is held against its closest kin: the same layer of other blocks, if there are such.
     for groups in (_grouped(rows, _numbered, _LEAST_SIBLINGS), _grouped(rows, _without_digits, _LEAST_SIBLINGS), shown):
         for group in groups:
             if len(group.rows) > 1 and (judged := hidden & {row.layer.name for row in group.rows}):
-                found += [odd for metric in COLUMNS for odd in _odd_ones(group, metric) if odd.name in judged]
+                found += [odd for metric in columns for odd in _odd_ones(group, metric) if odd.part.name in judged]
                 hidden -= judged
-    oddest: dict[str, Standout] = {}
+    oddest: dict[str, Change] = {}
     for odd in sorted(found, key=lambda odd: -odd.score):
-        oddest.setdefault(odd.name, odd)
+        oddest.setdefault(odd.part.name, odd)
     return list(oddest.values())
 
 
-def _odd_ones(group: Group, metric: Metric) -> Iterator[Standout]:
+def _odd_ones(group: Group, metric: Metric) -> Iterator[Change]:
     is_count = metric.base == metrics.ACTIVATION_NONFINITE
-    values = {row.layer.name: row.values.get(metric.name, 0.0 if is_count else None) for row in group.rows}
-    finite = sorted(value for value in values.values() if value is not None and math.isfinite(value))
+    values = [row.values.get(metric, 0.0 if is_count else None) for row in group.rows]
+    finite = sorted(value for value in values if value is not None and math.isfinite(value))
     if not finite or metric.kind == "signed":
         return
     usual = finite[(len(finite) - 1) // 2]
-    for name, value in values.items():
+    for row, value in zip(group.rows, values):
         if value is None or value == usual:
             continue
         if not math.isfinite(value) or (is_count and not usual):
@@ -150,12 +143,4 @@ def _odd_ones(group: Group, metric: Metric) -> Iterator[Standout]:
         else:
             score = max(value / usual, usual / value) if value and usual else 1e6
         if score >= _ODD_FACTOR:
-            yield Standout(name, metric, value, usual, score)
-
-
-def described(odd: Standout) -> str:
-    found = f"{odd.metric.heading or odd.metric.title} {text.figure(odd.metric, odd.value)}"
-    is_ratio = odd.metric.kind == "magnitude" and odd.value and odd.usual and math.isfinite(odd.score)
-    return f"{found} against {text.figure(odd.metric, odd.usual)}" + (
-        f" ({text.factor(odd.value, odd.usual)})" if is_ratio else ""
-    )
+            yield Change(row.layer, metric, value, usual, score)

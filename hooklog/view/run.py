@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from difflib import get_close_matches
 from importlib import import_module
 from typing import TYPE_CHECKING, Literal
 
@@ -9,9 +10,8 @@ import numpy as np
 
 from hooklog.errors import RunError
 from hooklog.schema.documents import Finding
-from hooklog.view.catalog import Catalog, suggest
-from hooklog.view.events import Events, Histogram, parse_histogram
-from hooklog.view.figures import Figures, StoredFigures
+from hooklog.view.catalog import RunCatalog
+from hooklog.view.events import Histogram, StoredRun
 from hooklog.view.folders import find_run
 from hooklog.view.grid import build_grid
 
@@ -28,8 +28,7 @@ def read(directory: str | os.PathLike[str]) -> "Run":
     """
     location = os.fspath(directory)
     try:
-        files = find_run(location)
-        return Run(files[0].folder, Events(files))
+        return Run(StoredRun(find_run(location)))
     except OSError as error:
         raise RunError(f"Cannot read {location}: {error}") from error
 
@@ -47,30 +46,29 @@ class Run:
         catalog: Classes, shapes and metrics, for hooklog's own views. It is not a stable interface.
     """
 
-    def __init__(self, path: str, events: Events) -> None:
-        self._events = events
-        self.path = path
-        self.tags: list[str] = sorted({*events.scalars, *events.histograms})
-        self._figures = StoredFigures(path, events)
-        self.catalog: Catalog = self._figures.catalog
+    def __init__(self, stored: StoredRun) -> None:
+        self._stored = stored
+        self.path = stored.path
+        self.tags: list[str] = sorted({*stored.scalars, *stored.histograms})
+        self.catalog: RunCatalog = stored.catalog
         self.layers: list[str] = list(self.catalog.layers)
         self.parameters: list[str] = list(self.catalog.parameters)
         self.findings: list[Finding] = self.catalog.findings
-        self.steps: list[int] = self._sampled_steps()
+        sampled = (stored.store_of(owner)[tag] for tag, owner in self.catalog.owned.items() if owner.metric.is_sampled)
+        self.steps: list[int] = sorted(set().union(*(series.steps for series in sampled)))
 
     def scalars(self, tag: str) -> dict[int, float]:
         """The value of a tag such as `"grad_norm/fc.weight"` at each step that has one."""
-        if tag not in self._events.scalars:
-            raise self._unknown(tag, "scalar", self._events.scalars)
-        series = self._events.scalars[tag]
+        if tag not in self._stored.scalars:
+            raise self._unknown(tag, "scalar", self._stored.scalars)
+        series = self._stored.scalars[tag]
         return dict(zip(series.steps, series.values))
 
     def histograms(self, tag: str) -> dict[int, Histogram]:
         """The histogram of a tag such as `"activations/fc"` at each step that has one."""
-        if tag not in self._events.histograms:
-            raise self._unknown(tag, "histogram", self._events.histograms)
-        series = self._events.histograms[tag]
-        return dict(zip(series.steps, map(parse_histogram, series.values)))
+        if tag not in self._stored.histograms:
+            raise self._unknown(tag, "histogram", self._stored.histograms)
+        return self._stored.parsed(tag)
 
     def to_pandas(self) -> "pandas.DataFrame":
         """Every scalar, one to a row, in the columns `tag`, `metric`, `name`, `step` and `value`."""
@@ -78,9 +76,9 @@ class Run:
         import pandas
 
         depths = {name: depth for depth, name in enumerate(self.layers + self.parameters)}
-        parts = {tag: tag.partition("/")[::2] for tag in self._events.scalars}
+        parts = {tag: tag.partition("/")[::2] for tag in self._stored.scalars}
         order = sorted(parts, key=lambda tag: (parts[tag][0], depths.get(parts[tag][1], len(depths)), tag))
-        points = list(self._figures.points(order).values())
+        points = list(self._stored.points(order).values())
         lengths = [len(steps) for steps, _ in points]
 
         def repeated(labels: list[str]) -> object:
@@ -110,31 +108,24 @@ class Run:
         _require("matplotlib", "Run.heatmap")
         from hooklog.view.heatmap import draw_heatmap
 
-        grid = build_grid(self.catalog, chosen, self._figures.points)
-        return draw_heatmap(grid, chosen, self.catalog, scale, relative)
+        return draw_heatmap(build_grid(self._stored, chosen), chosen, self.catalog, scale, relative)
 
     def __repr__(self) -> str:
         counts = f"layers={len(self.layers)}, steps={len(self.steps)}, findings={len(self.findings)}"
         return f"Run({self.path!r}, {counts})"
 
-    def _sampled_steps(self) -> list[int]:
-        steps: set[int] = set()
-        for tag, owner in self.catalog.owned.items():
-            if owner.metric.is_sampled:
-                steps.update(self._events.store_of(owner)[tag].steps)
-        return sorted(steps)
-
     def _unknown(self, tag: str, kind: str, choices: Mapping[str, object]) -> RunError:
         if tag in self.tags:
             other = "histograms" if kind == "scalar" else "scalars"
             return RunError(f"{tag!r} is not a {kind}. Read it with Run.{other}.")
-        hint = suggest(str(tag), choices) or " Run.tags lists what it has."
-        return RunError(f"This run has no {kind} {tag!r}.{hint}")
+        near = " or ".join(map(repr, get_close_matches(str(tag), list(choices), n=3, cutoff=0.5)))
+        hint = f"Did you mean {near}?" if near else "Run.tags lists what it has."
+        return RunError(f"This run has no {kind} {tag!r}. {hint}")
 
 
-def figures_of(run: Run) -> Figures:
+def figures_of(run: Run) -> StoredRun:
     """For hooklog's own views. It is no part of `Run`'s interface."""
-    return run._figures
+    return run._stored
 
 
 def _require(package: str, feature: str) -> None:

@@ -1,15 +1,16 @@
 """Numbers, names, tables and sparklines for a terminal."""
 
-import math
+import json
 import textwrap
 import unicodedata
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from hooklog.schema import metrics
 from hooklog.schema.metrics import Metric
-from hooklog.view.grid import Points, Steps
+from hooklog.view.figures import Points, Steps
 
 WIDTH, HEIGHT = 120, 60
 _BARS = "▁▂▃▄▅▆▇█"
@@ -32,12 +33,13 @@ def figure(metric: Metric, value: float | None, digits: int = 3) -> str:
 def factor(value: float, usual: float) -> str:
     if not value or not usual:
         return "from 0" if value else "to 0"
-    return f"×{value / usual:.3g}" if value >= usual else f"÷{usual / value:.3g}"
+    sign, size = ("×", value / usual) if value >= usual else ("÷", usual / value)
+    return f"{sign}{float(f'{size:.3g}'):g}"
 
 
-def for_json(value: object) -> object:
-    """JSON has no NaN or inf, and null already means "not recorded"."""
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+def as_json(fields: dict[str, Any]) -> str:
+    """JSON has no NaN or inf, and null already means "not recorded". So they become strings."""
+    return json.dumps(json.loads(json.dumps(fields), parse_constant=lambda word: str(float(word))), indent=2)
 
 
 def printable(text: str) -> str:

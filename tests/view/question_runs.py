@@ -16,6 +16,19 @@ BLOCKS = [
     "head",
 ]
 SPIKE = 1234
+# As a program, since TensorBoard's process must run it too.
+ADD_A_ROW = """
+from hooklog.schema import metrics
+metrics.BY_NAME["wobble"] = metrics.Metric(
+    "wobble", "Wobble", "layer", "magnitude", metrics.Phase.FORWARD, "wobbles", "How much the layer shakes.")
+"""
+
+
+def write_new_row(folder, last=50):
+    file = Handmade(folder, ["stem", "attn", "head"])
+    for step, value in enumerate([1, 1, last]):
+        file.step(step, {"activation_std/stem": 2, "activation_std/head": 2, "wobble/attn": value})
+    return file
 
 
 def write_spike(folder):
@@ -32,6 +45,8 @@ def write_spike(folder):
         if SPIKE - 5 <= step <= SPIKE:
             grown = {"blocks.1.attn.out": 20, "blocks.1.norm": 3, "head": 50} if step == SPIKE else {}
             file.step(step, {f"flight_activation_norm/{name}": grown.get(name, 1) for name in BLOCKS})
+    file.step(700, {"overview/KL": 0.25})
+    file.finding("a_new_kind", "loss", SPIKE)
     return file
 
 
@@ -76,6 +91,9 @@ def train_gan(folder, apart):
 def write_runs(root):
     """Each run ends with the tag `done`. The last, `spike`, is the one that the tab opens."""
     Training(root / "flight", every=10, flight_recorder=4).until(30, nan_at=14).close()
+    weight = Training(root / "flight in a layer", every=10, flight_recorder=4).until(13)
+    weight.model[2].bias.data[0] = math.nan
+    weight.until(30).close()
     rolled_back = Training(root / "rolled back", prefix="gen_", flight_recorder=2).until(4).save()
     rolled_back.until(12, nan_at=5).resume(new_watcher=False).until(10, nan_at=8).close()
     Training(root / "copied").until(10).close()
@@ -94,7 +112,14 @@ def write_runs(root):
             own_tags.step(step, {tag: math.e})
     doomed = Handmade(root / "doomed", ["fc"])
     doomed.step(0, {"activation_std/fc": 1})
-    files += [own_tags, doomed, *write_pair(root), write_thinned(root / "thinned"), write_spike(root / "spike")]
+    files += [
+        own_tags,
+        doomed,
+        write_new_row(root / "new row"),
+        *write_pair(root),
+        write_thinned(root / "thinned"),
+        write_spike(root / "spike"),
+    ]
     for file in files:
         file.step(0, {"done": 1})
     return files

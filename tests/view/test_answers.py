@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 from handmade import Handmade
-from question_runs import SPIKE, write_spike
+from question_runs import ADD_A_ROW, SPIKE, write_new_row, write_spike
 from support import EVERYTHING
 from torch import nn
 
@@ -64,6 +64,7 @@ def test_blocks_fold_and_the_odd_layer_is_named(command, folder):
     assert all(f"\n{layer} " in command("report", folder, "--all") for layer in run.layers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name_of",
     [
@@ -84,7 +85,7 @@ def test_any_model_fits_one_screen(command, tmp_path, name_of, flags):
         values = {
             f"{one.name}/{name}": 1e-11 * 9 ** (at % 9 * step) for one in scalars for at, name in enumerate(names)
         }
-        file.step(step, values | {f"overview/{name}": 1 for name in metrics.OF_MODEL})
+        file.step(step, values | {f"overview/{name}": 1 for name in [*metrics.OF_MODEL, *names[:20]]})
     for name in names[:50]:
         file.finding("saturation", name, 1, "It looks wrong. " * 90)
     report = command("report", file.folder, *flags)
@@ -102,6 +103,28 @@ def test_a_spike_shows_in_the_sparkline_and_the_flight_recorder_explains_it(comm
     assert "This is the next sample, 300" in command("report", tmp_path, "--step", 250)
     assert "nothing to compare" in command("report", tmp_path, "--step", 0)
     assert "It holds steps 0 to 1999" in command("report", tmp_path, "--step", 2000, status=2)
+
+
+def test_a_new_row_of_the_table_shows_in_read_the_report_and_the_diff(command, tmp_path, monkeypatch):
+    monkeypatch.setitem(metrics.BY_NAME, "wobble", None)  # so that it is taken out again
+    exec(ADD_A_ROW)
+    a, b = write_new_row(tmp_path / "a").folder, write_new_row(tmp_path / "b", last=1).folder
+    assert hooklog.read(a).heatmap("wobble").axes[0].get_title("left") == "Wobble"
+    report = command("report", a, "--step", 2)
+    assert "attn wobble 1 50 ×50" in report
+    assert report.endswith("stem Linear 2 2\nhead Linear 2 2\n\nlayer class step wobble\nattn Linear 2 50")
+    assert "wobble is 50 in A and 1 in B" in command("diff", a, b, status=1)
+
+
+def test_logged_values_have_sparklines_and_make_no_runs_differ(command, tmp_path):
+    for name, seconds in (("a", 3), ("b", 4)):
+        file = Handmade(tmp_path / name, ["gen.fc"], prefix="gen.")
+        file.step(0, {"activation_std/gen.fc": 1, "overview/gen.grad_norm": 1, "overview/gen.loss": 1})
+        file.step(1, {f"overview/gen.Timer{index}": seconds for index in range(9)})
+    titles = [line.split()[0] for line in command("report", file.folder).splitlines() if "▁" in line]
+    assert titles == ["gen.loss", "gen.gradient", "gen.Timer0", "gen.Timer1", "gen.Timer2"]
+    assert "and 6 more curves" in command("report", file.folder) and "Timer8" in command("report", file.folder, "--all")
+    assert hooklog.read(file.folder).steps == [0] and hooklog.diff(tmp_path / "a", tmp_path / "b").agree
 
 
 def test_the_changed_layer_of_real_training_ranks_first(command, folder):

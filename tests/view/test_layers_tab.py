@@ -13,6 +13,8 @@ from tab_runs import LAYERS, MARKUP, MARKUP_RUN, write_runs
 
 import hooklog
 
+pytestmark = pytest.mark.slow
+
 LOWEST, HIGHEST, NONFINITE, ZERO, MISSING = "#440154", "#fde725", "#e11d62", "#000000", None
 KEPT = 40
 

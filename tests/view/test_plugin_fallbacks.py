@@ -4,6 +4,8 @@ import pytest
 from handmade import Handmade
 from serving import tensorboard
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("fast", "broken"),

@@ -95,6 +95,17 @@ def test_a_resume_leaves_another_model_and_the_users_curves_alone(tmp_path):
     assert list(run.scalars("activation_std/a")) == list(run.scalars("accuracy")) == [0, 10, 20]
 
 
+def test_a_resume_drops_the_abandoned_values_of_any_curve(tmp_path):
+    first = Handmade(tmp_path, ["a"])
+    for step in range(9):
+        first.step(step, {"overview/loss": 1, "overview/accuracy": 1, "overview/overflow_steps": 1})
+        first.step(step, {"activation_std/a": 1})
+    Handmade(tmp_path, ["a"], number=1).step(4, {"activation_std/a": 2})
+    run = hooklog.read(tmp_path)
+    # What was logged at the checkpoint's own step, such as a validation, describes the weights that go on.
+    assert [max(run.scalars(f"overview/{name}")) for name in ("loss", "accuracy", "overflow_steps")] == [4, 4, 3]
+
+
 def test_watching_again_goes_on_with_the_steps(folder):
     model = mlp()
     hooklog.watch(model, folder)
@@ -104,6 +115,7 @@ def test_watching_again_goes_on_with_the_steps(folder):
     assert hooklog.read(folder).steps == [0, 50, 60, 61]
 
 
+@pytest.mark.slow
 def test_a_second_lightning_fit_repeats_no_finding(folder):
     import pytorch_lightning as pl
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from handmade import Handmade
 from playwright.sync_api import expect
-from question_runs import BLOCKS, SPIKE, write_runs
+from question_runs import ADD_A_ROW, BLOCKS, SPIKE, write_runs
 from resuming import Training
 from serving import tensorboard, wait_until
 from tab_driver import Tab
@@ -18,6 +18,8 @@ from hooklog.cli import main
 from hooklog.schema.documents import KIND_TABLE
 from hooklog.schema.metrics import BY_NAME
 
+pytestmark = pytest.mark.slow
+
 NONFINITE, MISSING = "#e11d62", None
 LOADERS = {"default loader": "--load_fast=true", "python loader": "--load_fast=false"}
 one_loader = pytest.mark.parametrize("board", ["default loader"], indirect=True)
@@ -27,7 +29,8 @@ one_loader = pytest.mark.parametrize("board", ["default loader"], indirect=True)
 def board(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("runs")
     files = write_runs(root)
-    with tensorboard(root, LOADERS[request.param], "--reload_interval=1", "--samples_per_plugin=scalars=40") as board:
+    flags = LOADERS[request.param], "--reload_interval=1", "--samples_per_plugin=scalars=40"
+    with tensorboard(root, *flags, before=ADD_A_ROW) as board:
         for file in files:
             board.wait_for(file.folder.name, "done")
         yield board
@@ -102,12 +105,20 @@ def test_the_tab_reads_a_run_as_read_does(board, name):
     assert [entry["name"] for entry in shown["layers"] + shown["parameters"]] == run.layers + run.parameters
     metrics = [metric["name"] for metric in shown["metrics"]]
     curves = board.ask("curves", run=name, metric=metrics, name=run.layers + run.parameters)
-    stored = {tag for tag, owner in run.catalog.owned.items() if owner.metric.name in metrics} - {*run.catalog.overview}
+    stored = {tag for tag, owner in run.catalog.owned.items() if owner.metric.name in metrics} - {*run.catalog.curves}
     assert {tag: curve["steps"] for tag, curve in curves.items()} == {tag: list(run.scalars(tag)) for tag in stored}
     assert "loss_weights" not in metrics and "total" not in run.parameters
 
 
 def test_a_finding_between_samples_opens_in_the_flight_metric(tab):
+    tab.choose("Run", "flight in a layer")
+    tab.find(".finding").click()
+    expect(tab.find("#metric")).to_have_value("flight_activation_norm")
+    expect(tab.frame.get_by_role("status")).to_have_text("2, step 13, NaN or inf")
+    expect(tab.find(".remark")).to_be_hidden()
+
+
+def test_a_finding_on_the_input_opens_the_first_layer_that_shows_it(tab):
     tab.choose("Run", "flight")
     expect(tab.find(".finding code")).to_have_text("input")
     expect(tab.find(".finding .kind")).to_have_attribute("title", KIND_TABLE["nonfinite"].meaning)
@@ -115,7 +126,27 @@ def test_a_finding_between_samples_opens_in_the_flight_metric(tab):
     expect(tab.find("#metric")).to_have_value("flight_activation_norm")
     expect(tab.find("#metric")).to_have_attribute("title", BY_NAME["flight_activation_norm"].meaning)
     expect(tab.frame.get_by_role("status")).to_have_text("0, step 14, NaN or inf")
-    expect(tab.find(".remark")).to_contain_text("The model's input has no row")
+    expect(tab.find(".remark")).to_contain_text("The heatmap has no row for input")
+
+
+@one_loader
+def test_a_finding_on_the_loss_marks_its_step_and_lists_the_changes(tab):
+    tab.choose("Curve", "KL")
+    tab.find(".finding").click()
+    expect(tab.find(".remark")).to_contain_text("no row for loss")
+    expect(tab.find(".corner select")).to_have_value("loss")
+    expect(tab.find(".changes h2 .note")).to_have_text(f"step {SPIKE}")
+    expect(tab.find(".change code").first).to_have_text("head")
+    expect(tab.find(".guide")).to_be_visible()
+    expect(tab.find(".cursor")).to_have_count(0)
+
+
+@one_loader
+def test_a_new_row_of_the_table_shows_with_its_meaning(tab):
+    tab.choose("Run", "new row")
+    tab.choose("Metric", "wobble")
+    expect(tab.find("#metric")).to_have_attribute("title", "How much the layer shakes.")
+    assert tab.tooltip(0, 2, 1, 3) == ["attn", "step 2", "50"]
 
 
 def test_a_finding_on_a_thinned_step_says_so(tab, board):
@@ -209,9 +240,11 @@ def test_a_click_on_a_loss_spike_lists_what_the_report_does(tab, board, capsys):
 
 @one_loader
 def test_the_strip_has_each_curve_of_the_model_or_the_users_loss(tab):
-    expect(tab.find(".corner option")).to_have_text(["Loss", "Gradient norm", "Stepped gradient norm"])
+    expect(tab.find(".corner option")).to_have_text(["Loss", "Gradient norm", "Stepped gradient norm", "KL"])
     tab.choose("Curve", "stepped_grad_norm")
     expect(tab.find(".strip .range")).to_have_text("0.5 to 0.5")
+    tab.choose("Curve", "KL")
+    expect(tab.find(".strip .range")).to_have_text("0.25 to 0.25")
     tab.choose("Run", "own tags")
     expect(tab.find(".corner option")).to_have_text(["train/loss"])
     expect(tab.find(".strip .range")).to_have_text("2.72 to 2.72")
@@ -268,9 +301,27 @@ def test_a_small_screen_has_room_for_the_heatmap_and_findings_wrap_in_the_text_t
     tab.choose("Run", "spike")
     assert tab.find(".toolbar").bounding_box()["height"] < 60
     assert tab.find(".cells").bounding_box()["height"] > 400
+    tab.find(".finding").click()
+    expect(tab.find(".change")).to_have_count(4)
+    assert tab.find("aside").evaluate("aside => aside.scrollWidth <= aside.clientWidth")
 
     page.goto("about:blank")
     page.goto(f"{board.url}#text&tagFilter=finding.nonfinite&regexInput=flight")
     prose = page.get_by_text(re.compile("^nonfinite in input at step 14")).first
     box = prose.bounding_box()
     assert box["x"] + box["width"] <= 1280
+
+
+@one_loader
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_the_reference_line_has_the_contrast_that_wcag_asks_of_graphics(page, board, theme):
+    def luminance(element, style):
+        color = element.evaluate("(element, style) => getComputedStyle(element)[style]", style)
+        channels = [((int(part) / 255 + 0.055) / 1.055) ** 2.4 for part in re.findall(r"\d+", color)]
+        return 0.05 + sum(weight * part for weight, part in zip((0.2126, 0.7152, 0.0722), channels))
+
+    page.emulate_media(color_scheme=theme)
+    tab = Tab(page, board)
+    tab.choose("Run", "copied")
+    line, paper = luminance(tab.find(".flow .line.earlier"), "stroke"), luminance(tab.find("body"), "backgroundColor")
+    assert max(line / paper, paper / line) >= 3

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from hooklog import patterns
 from hooklog.errors import RunError
-from hooklog.view.catalog import Catalog
+from hooklog.view.catalog import RunCatalog
 
 
-def matching(catalog: Catalog, pattern: str) -> dict[str, list[str]]:
+def matching(catalog: RunCatalog, pattern: str) -> dict[str, list[str]]:
     """The layers and parameters that `include=pattern` selects.
 
     A module that matches and was not recorded itself, such as a block, stands for the layers inside it.
@@ -47,7 +47,7 @@ def matching(catalog: Catalog, pattern: str) -> dict[str, list[str]]:
     }
 
 
-def networks(catalog: Catalog) -> dict[str, str]:
+def networks(catalog: RunCatalog) -> dict[str, str]:
     """The network of each layer and parameter: its watcher's prefix, or the child that an optimizer has to itself."""
     prefixes = {name: entry.prefix for table in (catalog.layers, catalog.parameters) for name, entry in table.items()}
     if len(set(prefixes.values())) != 1:

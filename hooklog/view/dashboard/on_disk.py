@@ -4,18 +4,11 @@ import os
 import threading
 from array import array
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import lru_cache
 
-import numpy as np
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from tensorboard.compat.proto.event_pb2 import Event
-
-from hooklog.view.dashboard.resumes import not_replaced
-from hooklog.view.events import Events
-from hooklog.view.figures import StoredFigures
-from hooklog.view.folders import EventFile, files_in, without_copies
-from hooklog.view.grid import Points
+from hooklog.view.events import Series, StoredRun, number_in, parse_event
+from hooklog.view.figures import Points
+from hooklog.view.folders import StoredFile, files_in, without_copies
 from hooklog.view.records import records
 
 Sizes = tuple[tuple[str, int], ...]
@@ -26,7 +19,7 @@ class LogDir:
         root = os.path.expanduser(log_dir)
         self._root = root if root and os.path.isdir(root) else None
 
-    def files(self, run: str) -> list[EventFile] | None:
+    def files(self, run: str) -> list[StoredFile] | None:
         """None where that cannot be told. `run` must be a name that TensorBoard gave."""
         if self._root is None:
             return None
@@ -38,7 +31,7 @@ class LogDir:
             return None
 
 
-def read_around_copies(files: list[EventFile]) -> tuple[StoredFigures, str] | None:
+def read_around_copies(files: list[StoredFile]) -> tuple[StoredRun, str] | None:
     """The run and a stamp of it, if a copy of a file lies in it. TensorBoard takes one for a resume from the start."""
     if len(originals := without_copies(files)) == len(files):
         return None
@@ -47,47 +40,27 @@ def read_around_copies(files: list[EventFile]) -> tuple[StoredFigures, str] | No
 
 
 @lru_cache(maxsize=2)
-def _read(folder: str, sizes: Sizes) -> StoredFigures:
-    return StoredFigures(folder, Events(file for file in files_in(folder) if file.name in dict(sizes)))
-
-
-@dataclass
-class _Scan:
-    offset: int = 0
-    steps: "array[int]" = field(default_factory=lambda: array("q"))
-    values: "array[float]" = field(default_factory=lambda: array("d"))
-    lock: threading.Lock = field(default_factory=threading.Lock)
+def _read(folder: str, sizes: Sizes) -> StoredRun:
+    return StoredRun([file for file in files_in(folder) if file.name in dict(sizes)])
 
 
 @lru_cache(maxsize=256)
-def _scan_of(path: str, tag: str) -> _Scan:
-    return _Scan()
+def _scan_of(first_file: str, tag: str) -> tuple[Series[float], dict[str, int], threading.Lock]:
+    """The points so far, and how far each file has been read."""
+    return Series(array("d")), {}, threading.Lock()
 
 
-def whole_curve(files: list[EventFile], tag: str) -> Points:
+def whole_curve(files: list[StoredFile], tag: str) -> Points:
     """Every point of one scalar. TensorBoard keeps a random thousand, which would most likely lack a loss's spike."""
-    steps, values = [np.empty(0, np.int64)], [np.empty(0)]
-    for file in files:
-        scan = _scan_of(file.path, tag)
-        with scan.lock:
-            _read_on(scan, file, tag)
-            steps.append(np.array(scan.steps, np.int64))
-            values.append(np.array(scan.values, np.float64))
-    kept = not_replaced(np.concatenate(steps))
-    return np.concatenate(steps)[kept], np.concatenate(values)[kept]
-
-
-def _read_on(scan: _Scan, file: EventFile, tag: str) -> None:
-    spelled = tag.encode()
-    with suppress(OSError), file.open() as stream:
-        stream.seek(scan.offset)
-        for record in records(stream, file.size - scan.offset, file.path):
-            scan.offset = stream.tell()
-            if spelled in record:
-                with suppress(DecodeError):
-                    event = Event.FromString(record)
-                    for value in (value for value in event.summary.value if value.tag == tag):
-                        scan.steps.append(event.step)
-                        scan.values.append(
-                            (value.tensor.double_val or value.tensor.float_val or [value.simple_value])[0]
-                        )
+    (series, offsets, lock), spelled = _scan_of(files[0].path, tag), tag.encode()
+    with lock:
+        for file in files:
+            with suppress(OSError), file.open() as stream:
+                start = stream.seek(offsets.get(file.name, 0))
+                for record in records(stream, file.size - start, file.path):
+                    offsets[file.name] = stream.tell()
+                    if spelled in record and (event := parse_event(record)):
+                        for value in event.summary.value:
+                            if value.tag == tag and (number := number_in(value)) is not None:
+                                series.add(event.step, number)
+        return series.points()

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from importlib import resources
 from typing import Any
@@ -16,18 +15,18 @@ from tensorboard.plugins.base_plugin import FrontendMetadata, TBPlugin
 from werkzeug.wrappers import Request
 
 from hooklog.errors import RunError
-from hooklog.schema import documents, metrics, tags
-from hooklog.schema.metrics import OF_MODEL, Metric, parse_metric
+from hooklog.schema import documents, tags
+from hooklog.schema.metrics import Metric, parse_metric
 from hooklog.view import colors, text
 from hooklog.view.changes import Change, changes_at
 from hooklog.view.dashboard.evidence import evidence_for
 from hooklog.view.dashboard.grouping import matching, networks
 from hooklog.view.dashboard.on_disk import LogDir
-from hooklog.view.dashboard.source import Source, points_kept
-from hooklog.view.figures import Figures, loss_tags
-from hooklog.view.grid import Grid, Points, build_grid
+from hooklog.view.dashboard.source import BoardData, points_kept
+from hooklog.view.figures import Figures, Points
+from hooklog.view.grid import Grid, build_grid
 
-Route = Callable[[Source, Request], dict[str, Any] | bytes]
+Route = Callable[[BoardData, Request], dict[str, Any] | bytes]
 
 # Not left to `mimetypes`, which on some systems gives a type that browsers refuse for modules.
 _CONTENT_TYPES = {"js": "text/javascript", "css": "text/css"}
@@ -52,7 +51,7 @@ class LayersPlugin(TBPlugin):  # type: ignore[misc]
         return FrontendMetadata(es_module_path="/static/index.js", tab_name="Layers")
 
     def is_active(self) -> bool:
-        return bool(Source(self._provider, RequestContext(), "", self._points, self._log_dir).runs())
+        return bool(BoardData(self._provider, RequestContext(), "", self._points, self._log_dir).runs())
 
     def get_plugin_apps(self) -> dict[str, Any]:
         routes: dict[str, Route] = {
@@ -76,24 +75,18 @@ class LayersPlugin(TBPlugin):  # type: ignore[misc]
     def _serve_data(self, route: Route, request: Request) -> Any:
         context, experiment = plugin_util.context(request.environ), plugin_util.experiment_id(request.environ)
         try:
-            body = route(Source(self._provider, context, experiment, self._points, self._log_dir), request)
+            body = route(BoardData(self._provider, context, experiment, self._points, self._log_dir), request)
         except RunError as error:
             return Respond(request, str(error), "text/plain", code=400)
         return Respond(request, body, "application/octet-stream" if isinstance(body, bytes) else "application/json")
 
 
-def _runs(source: Source, request: Request) -> dict[str, Any]:
-    palette = {
-        "sequential": colors.SEQUENTIAL,
-        "diverging": colors.DIVERGING,
-        "nonfinite": colors.NONFINITE,
-        "zero": colors.ZERO,
-    }
+def _runs(source: BoardData, request: Request) -> dict[str, Any]:
     kinds = {name: kind.meaning for name, kind in documents.KIND_TABLE.items()}
-    return {"runs": source.runs(), "palette": palette, "kinds": kinds}
+    return {"runs": source.runs(), "palette": colors.PALETTE, "kinds": kinds}
 
 
-def _run(source: Source, request: Request) -> dict[str, Any]:
+def _run(source: BoardData, request: Request) -> dict[str, Any]:
     figures, stamp = source.open(_one(request, "run"))
     catalog, network_of = figures.catalog, networks(figures.catalog)
     metrics = catalog.metrics.values()
@@ -101,9 +94,7 @@ def _run(source: Source, request: Request) -> dict[str, Any]:
         "stamp": stamp,
         "layers": [{**vars(layer), "network": network_of[name]} for name, layer in catalog.layers.items()],
         "parameters": [{**vars(entry), "network": network_of[name]} for name, entry in catalog.parameters.items()],
-        "overview": [
-            {**_described(metric), "tag": tag, "prefix": prefix} for tag, prefix, metric in _of_model(figures)
-        ],
+        "overview": [{**_described(owner.metric), "tag": tag} for tag, owner in catalog.curves.items()],
         "findings": [vars(finding) for finding in catalog.findings],
         "metrics": [_described(metric) for metric in metrics if metric.kind != "histogram"],
         "histograms": [
@@ -112,22 +103,14 @@ def _run(source: Source, request: Request) -> dict[str, Any]:
     }
 
 
-def _of_model(figures: Figures) -> list[tuple[str, str, Metric]]:
-    """Tag, prefix and metric of each curve of a whole model. The loss comes first."""
-    own = {tag: (tag, owner.prefix, owner.metric) for tag, owner in figures.catalog.overview.items()}
-    users = replace(OF_MODEL[metrics.LOSS], meaning="Logged by your own code, and taken for the loss by its name.")
-    losses = [own.pop(tag, (tag, "", replace(users, title=tag))) for tag in loss_tags(figures)]
-    return losses + sorted(own.values(), key=lambda entry: list(OF_MODEL).index(entry[2].base))
-
-
 def _described(metric: Metric) -> dict[str, Any]:
-    fields = ("name", "base", "title", "kind", "label", "of_parameters", "meaning", "when")
+    fields = ("name", "base", "title", "heading", "kind", "label", "of_parameters", "meaning", "when")
     return {field: getattr(metric, field) for field in fields}
 
 
-def _grid(source: Source, request: Request) -> bytes:
+def _grid(source: BoardData, request: Request) -> bytes:
     metric, run = _one(request, "metric"), _open(source, request)
-    return _pack(build_grid(run.catalog, run.catalog.scalar_metric(metric), run.points, run.thinned_at))
+    return _pack(build_grid(run, run.catalog.scalar_metric(metric)))
 
 
 def _pack(grid: Grid) -> bytes:
@@ -141,7 +124,7 @@ def _pack(grid: Grid) -> bytes:
     return len(header).to_bytes(4, "little") + header + values.tobytes() + grid.states.tobytes()
 
 
-def _curves(source: Source, request: Request) -> dict[str, Any]:
+def _curves(source: BoardData, request: Request) -> dict[str, Any]:
     """Each given metric of each given name, where there is one."""
     metrics, names = _many(request, "metric"), _many(request, "name")
     opened = _open(source, request)
@@ -152,7 +135,7 @@ def _curves(source: Source, request: Request) -> dict[str, Any]:
     return {tag: {"steps": steps.tolist(), "values": values.tolist()} for tag, (steps, values) in found.items()}
 
 
-def _histograms(source: Source, request: Request) -> dict[str, Any]:
+def _histograms(source: BoardData, request: Request) -> dict[str, Any]:
     run, tag = _one(request, "run"), _one(request, "tag")
     found = _open(source, request).buckets(tag)
     if not found:
@@ -160,10 +143,10 @@ def _histograms(source: Source, request: Request) -> dict[str, Any]:
     return {"steps": list(found), "buckets": [buckets.tolist() for buckets in found.values()]}
 
 
-def _overview(source: Source, request: Request) -> dict[str, Any]:
+def _overview(source: BoardData, request: Request) -> dict[str, Any]:
     """One curve of the whole model between two steps."""
     figures, tag = _open(source, request), _one(request, "tag")
-    if tag not in [entry[0] for entry in _of_model(figures)]:
+    if tag not in figures.catalog.curves:
         raise RunError(f"{tag!r} is no curve of a whole model in this run.")
     (steps, values), is_thinned = source.curve(_one(request, "run"), figures, tag)
     inside = (steps >= _whole(request, "from")) & (steps <= _whole(request, "to"))
@@ -181,31 +164,26 @@ def _extremes(points: Points) -> Points:
     return steps[kept], values[kept]
 
 
-def _changes(source: Source, request: Request) -> dict[str, Any]:
+def _changes(source: BoardData, request: Request) -> dict[str, Any]:
     def plain(change: Change) -> dict[str, Any]:
         figures = {key: text.figure(change.metric, getattr(change, key)) for key in ("usual", "value")}
-        return {
-            "name": change.name,
-            "layer": change.layer,
-            "metric": change.metric.name,
-            "amount": change.amount,
-        } | figures
+        return {"name": change.part.name, "metric": change.metric.name, "amount": change.amount} | figures
 
     found = changes_at(_open(source, request), _whole(request, "step"))
     ranked, origin = list(map(plain, found.ranked[:_MOST_CHANGES])), found.origin and plain(found.origin)
     return {"step": found.step, "summary": found.summary, "ranked": ranked, "origin": origin}
 
 
-def _evidence(source: Source, request: Request) -> dict[str, Any]:
+def _evidence(source: BoardData, request: Request) -> dict[str, Any]:
     finding = documents.Finding(_one(request, "kind"), _one(request, "layer"), _whole(request, "step"), "")
     return evidence_for(_open(source, request), finding)._asdict()
 
 
-def _matches(source: Source, request: Request) -> dict[str, Any]:
+def _matches(source: BoardData, request: Request) -> dict[str, Any]:
     return matching(_open(source, request).catalog, _one(request, "filter").strip())
 
 
-def _open(source: Source, request: Request) -> Figures:
+def _open(source: BoardData, request: Request) -> Figures:
     return source.open(_one(request, "run"), request.args.get("stamp"))[0]
 
 

@@ -8,13 +8,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from hooklog.schema.metrics import Metric
-
-Steps = NDArray[np.int64]
-Times = NDArray[np.float64]
-Mask = NDArray[np.bool_]
+from hooklog.view.figures import Mask, Steps, Values
+from hooklog.view.owners import Owner
 
 # The flight recorder stamps a step just before that step's sample does.
 _SAME_STEP_SECONDS = 1.0
@@ -29,8 +25,8 @@ class Timed(NamedTuple):
     """A tag's points, in the order of their writing."""
 
     steps: Steps
-    values: NDArray[np.float64]
-    times: Times
+    values: Values
+    times: Values
 
 
 class Resume(NamedTuple):
@@ -73,7 +69,7 @@ def find_resumes(samples: Sequence[Timed], starts: list[Stamp], witnesses: set[S
     return list(set(resumes))
 
 
-def _surviving(samples: Sequence[Timed]) -> tuple[Steps, Times]:
+def _surviving(samples: Sequence[Timed]) -> tuple[Steps, Values]:
     stamps = sorted({stamp for series in samples for stamp in zip(series.times.tolist(), series.steps.tolist())})
     times, steps = np.array([time for time, _ in stamps]), np.array([step for _, step in stamps], np.int64)
     kept = not_replaced(steps)
@@ -87,12 +83,12 @@ def not_replaced(steps: Steps) -> Mask:
     return kept
 
 
-def abandoned(resumes: Iterable[Resume], metric: Metric, steps: Steps, times: Times) -> Mask:
+def abandoned(resumes: Iterable[Resume], owner: Owner, steps: Steps, times: Values) -> Mask:
     gone = np.zeros(len(steps), bool)
     for resume in resumes:
-        is_older = times < resume.taken
-        gone |= is_older & (steps >= resume.step + (not metric.is_sampled))
-        if metric.when == "incident":
+        is_flight = owner.metric.when == "incident"
+        gone |= (times < resume.taken) & (steps >= owner.first_abandoned(resume.step) + is_flight)
+        if is_flight:
             is_followed_by_gone = np.append(gone[1:], False)
             gone |= (steps == resume.step) & (is_followed_by_gone | (times < resume.taken - _SAME_STEP_SECONDS))
     return gone

@@ -11,13 +11,12 @@ from numpy.typing import NDArray
 from tensorboard.data.provider import RunTagFilter
 
 from hooklog.errors import RunError
-from hooklog.schema import documents, metrics, tags
-from hooklog.view.catalog import Catalog
+from hooklog.schema import documents, tags
+from hooklog.view.catalog import RunCatalog
 from hooklog.view.dashboard.bulk import read_in_bulk
 from hooklog.view.dashboard.on_disk import LogDir, read_around_copies, whole_curve
 from hooklog.view.dashboard.resumes import Resume, Stamp, Timed, abandoned, find_resumes, not_replaced
-from hooklog.view.figures import Figures
-from hooklog.view.grid import NO_POINTS, Points
+from hooklog.view.figures import NO_POINTS, Figures, Mask, Points, Steps, Values
 from hooklog.view.owners import Fields, Owner, Owners, prefix_of_document
 
 # What TensorBoard keeps of a scalar unless told otherwise, and the most that the tab asks for.
@@ -39,7 +38,7 @@ def points_kept(samples_per_plugin: dict[str, int]) -> int:
     return min(samples_per_plugin.get("scalars", _DEFAULT_POINTS) or _MOST_POINTS, _MOST_POINTS)
 
 
-class Source:
+class BoardData:
     """The data that one request may see."""
 
     def __init__(self, provider: Any, context: Any, experiment: str, points: int, log_dir: LogDir) -> None:
@@ -106,7 +105,7 @@ class Source:
 class LoadedRun:
     """What TensorBoard has loaded of one run, less what a resume abandoned."""
 
-    def __init__(self, source: Source, name: str, text_tags: list[str]) -> None:
+    def __init__(self, source: BoardData, name: str, text_tags: list[str]) -> None:
         self._source, self._name = source, name
         self.thinned_at: int | None = source.points
         found = source.of_run("read_tensors", "text", name, text_tags, downsample=_MOST_TEXTS)
@@ -124,18 +123,18 @@ class LoadedRun:
         self.stamp = str(sum(map(hash, [*scalars.values(), *histograms.values(), *(text[2] for text in texts)])))
         """It changes whenever the run does."""
 
-        self.scalar_tags: Collection[str] = scalars.keys()
         self._owned = _owned(texts, scalars, histograms)
         self._resumes = self._find_resumes(texts, scalars)
         in_doubt = [tag for tag, last in scalars.items() if self._ends_abandoned(tag, last)]
         emptied = set(in_doubt) - self.points(in_doubt).keys()
-        self.catalog = Catalog(
+        self.catalog = RunCatalog(
             name,
             [(tag, fields) for tag, fields, stamp in texts if not self._is_abandoned_finding(tag, fields, stamp)],
             {tag: owner for tag, owner in self._owned.items() if tag not in emptied},
+            scalars,
         )
 
-    def through(self, source: Source) -> "LoadedRun":
+    def through(self, source: BoardData) -> "LoadedRun":
         """The same listing, whose points are read with another request's rights."""
         other = copy.copy(self)
         other._source = source
@@ -148,18 +147,17 @@ class LoadedRun:
                 found[tag] = steps[kept], values[kept]
         return found
 
-    def buckets(self, tag: str) -> dict[int, NDArray[np.float64]]:
+    def buckets(self, tag: str) -> dict[int, Values]:
         """Rows of left edge, right edge and count, by step."""
         found = self._source.of_run("read_tensors", "histograms", self._name, [tag], downsample=_MOST_HISTOGRAMS)
         points = found.get(tag, [])
         steps, times = np.array([point.step for point in points], np.int64), [point.wall_time for point in points]
         return {point.step: point.numpy for point, keep in zip(points, self._kept(tag, steps, np.array(times))) if keep}
 
-    def _kept(self, tag: str, steps: NDArray[np.int64], times: NDArray[np.float64]) -> NDArray[np.bool_]:
+    def _kept(self, tag: str, steps: Steps, times: Values) -> Mask:
         kept, owner = not_replaced(steps), self._owned.get(tag)
-        # The loss is written at its own pace, and replaces itself.
-        if owner is not None and owner.prefix in self._resumes and owner.metric.base != metrics.LOSS:
-            kept &= ~abandoned(self._resumes[owner.prefix], owner.metric, steps, times)
+        if owner is not None and owner.prefix in self._resumes:
+            kept &= ~abandoned(self._resumes[owner.prefix], owner, steps, times)
         return kept
 
     def _find_resumes(self, texts: list[_Text], scalars: Mapping[str, Stamp]) -> dict[str, list[Resume]]:

@@ -3,28 +3,23 @@
 
 const KEY = "layers.";
 
-const DEFAULTS = Object.freeze({
-  run: "",
-  other: "",
-  metric: "",
-  scale: "",
-  curve: "",
-  filter: "",
-  relative: false,
-  difference: false,
-  tall: false,
-  clip: false,
-  low: null,
-  high: null,
-  from: null,
-  to: null,
-  folded: [],
-  // The selection. A click on the loss selects a step alone, and asks for the changes at it.
-  name: "",
-  step: null,
-  panel: 0,
-  changes: false,
-});
+// A click on the loss selects a step alone, and asks for the changes at it.
+export const NO_SELECTION = { name: "", step: null, panel: 0, changes: false };
+
+const DEFAULTS = {
+  ...{ run: "", other: "", metric: "", scale: "", curve: "", filter: "", folded: [] },
+  ...{
+    relative: false,
+    difference: false,
+    tall: false,
+    clip: false,
+    low: null,
+    high: null,
+    from: null,
+    to: null,
+  },
+  ...NO_SELECTION,
+};
 
 const host = window.frameElement?.ownerDocument.defaultView ?? window;
 const parts = () => host.location.hash.slice(1).split("&").filter(Boolean);

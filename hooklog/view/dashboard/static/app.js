@@ -1,21 +1,21 @@
 // Holds the user's choices, loads what they need, and hands it to the parts of the page.
 
-import { onAddressChange, readAddress, writeAddress } from "./address.js";
+import { NO_SELECTION, onAddressChange, readAddress, writeAddress } from "./address.js";
 import { fetchEvidence, fetchGrid, fetchMatches, fetchRun, fetchRuns } from "./api.js";
 import { Changes } from "./changes.js";
 import { Detail } from "./detail.js";
-import { html, replace } from "./dom.js";
+import { heading, hint, html, replace } from "./dom.js";
 import { Findings } from "./findings.js";
 import { drawFlow, flowMetric } from "./flow.js";
 import { Heatmap } from "./heatmap.js";
 import { drawLegend } from "./legend.js";
+import { uniqueBy } from "./lists.js";
 import { Ranges } from "./ranges.js";
 import { isPattern } from "./rows.js";
 import { Toolbar } from "./toolbar.js";
 import { layerOf, makeView } from "./view.js";
 
 const NO_MATCH = "No name or class matches the filter. Shorten or clear it.";
-const NO_SELECTION = { name: "", step: null, panel: 0, changes: false };
 const SELECTING = Object.keys(NO_SELECTION);
 // A range of colours that suits one picture would blot out the next.
 const RESCALING = ["metric", "relative", "difference"];
@@ -65,7 +65,7 @@ export class App {
 
   get selection() {
     const { name, step, panel } = this.choices;
-    return step === null ? null : { name, layer: layerOf(this.data.runs, name, true), step, panel };
+    return step === null ? null : { name, layer: layerOf(this.data.runs, name), step, panel };
   }
 
   /** Changes of one `gesture` in a row, such as typing or a held key, are one step for Back. */
@@ -126,9 +126,10 @@ export class App {
     }
 
     const runs = await unlessReplaced(Promise.all(wanted.map(fetchRun)));
-    const metrics = [
-      ...new Map(runs.flatMap((run) => run.metrics).map((entry) => [entry.name, entry])).values(),
-    ];
+    const metrics = uniqueBy(
+      runs.flatMap((run) => run.metrics),
+      "name",
+    );
     const metric = metrics.find(({ name }) => name === this.choices.metric) ?? metrics[0];
     if (!metric) {
       const advice =
@@ -196,7 +197,7 @@ export class App {
     const { runs } = this.data;
     const onSelect = (chosen) => this.choose(chosen);
     if (this.flow) drawFlow(this.flowChart, this.flow, { view, selection, onSelect });
-    else replace(this.flowChart, html("h2", {}, "Gradient flow"), html("p", { class: "hint" }, "Loading…"));
+    else replace(this.flowChart, heading("Gradient flow"), hint("Loading…"));
     this.changes.show(choices.changes && selection && (runs[selection.panel] ?? runs[0]), choices.step);
     this.detail.show({
       runs,
@@ -215,9 +216,11 @@ export class App {
   async openFinding(finding) {
     const { layer, step, panel } = finding;
     const before = this.choices;
-    const { metric, name, note } = await fetchEvidence(this.data.runs[panel], finding);
+    const { metric, name, note, curve } = await fetchEvidence(this.data.runs[panel], finding);
     if (this.choices !== before) return;
-    await this.reveal({ metric: metric ?? before.metric, name: name ?? layer, step, panel, changes: false });
+    const subject =
+      curve === null ? { name: name ?? layer, changes: false } : { name: "", changes: true, curve };
+    await this.reveal({ metric: metric ?? before.metric, step, panel, ...subject });
     replace(this.remark, note).hidden = !note;
   }
 
@@ -233,7 +236,7 @@ export class App {
       gesture,
     );
     if (!this.data || this.gesture !== gesture) return;
-    if (this.view.rowFor(this.selection) < 0) await this.choose({ filter: "" }, gesture);
+    if (cell.name && this.view.rowFor(this.selection) < 0) await this.choose({ filter: "" }, gesture);
     this.drawSelection();
   }
 

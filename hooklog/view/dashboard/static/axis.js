@@ -1,7 +1,9 @@
 // The one axis of steps that all runs, the loss and the heatmap share.
 
 import { BORROWED, NONFINITE, PRESENT } from "./api.js";
-import { clamp, nearest } from "./numbers.js";
+import { clamp, linearTicks, nearest } from "./numbers.js";
+
+const TICK_SPACING = 72;
 
 /** The steps of all grids, or with `common` only those that each one has. */
 export function mergeSteps(grids, common) {
@@ -70,10 +72,18 @@ export function stepScale(axis, width) {
   const gap = axis.length > 1 ? (axis.at(-1) - axis[0]) / (axis.length - 1) : 1000;
   const steps = [axis[0] - Math.ceil(gap), ...axis, axis.at(-1) + Math.ceil(gap)];
   const places = [0, ...axis.map((_, column) => ((column + 0.5) * width) / axis.length), width];
-  const between = (from, to) => (value) => {
-    const at = nearest(from, value);
-    const low = clamp(from[at] > value ? at - 1 : at, 0, from.length - 2);
-    return to[low] + ((value - from[low]) / (from[low + 1] - from[low])) * (to[low + 1] - to[low]);
+  const x = (step) => {
+    const at = nearest(steps, step);
+    const low = clamp(steps[at] > step ? at - 1 : at, 0, steps.length - 2);
+    return (
+      places[low] + ((step - steps[low]) / (steps[low + 1] - steps[low])) * (places[low + 1] - places[low])
+    );
   };
-  return { x: between(steps, places), stepAt: between(places, steps), first: steps[0], last: steps.at(-1) };
+  // Ticks stand at round steps, unless the columns are too uneven for that.
+  const most = Math.max(1, Math.floor(width / TICK_SPACING));
+  const round = axis.length > most ? linearTicks(axis[0], axis.at(-1), most) : [];
+  const least = Math.max(width / axis.length, (0.6 * width) / most) - 1e-6;
+  const isSpread = round.length > 1 && round.slice(1).every((step, at) => x(step) - x(round[at]) >= least);
+  const ticks = isSpread ? round : axis.filter((_, column) => column % Math.ceil(axis.length / most) === 0);
+  return { x, ticks, first: steps[0], last: steps.at(-1) };
 }

@@ -1,7 +1,7 @@
 // The layers that changed most at the selected step. changes.py ranks them, as it does for the report.
 
 import { fetchChanges } from "./api.js";
-import { html, replace } from "./dom.js";
+import { heading, hint, html, layerName, note, replace } from "./dom.js";
 
 export class Changes {
   /** `onOpen` gets {metric, name, step}. */
@@ -16,14 +16,18 @@ export class Changes {
     if (key === this.key) return;
     this.key = key;
     if (!run) return;
-    const heading = html("h2", {}, "What changed most", html("span", { class: "note" }, `step ${step}`));
-    if (subject !== this.subject) replace(this.element, heading, html("p", { class: "hint" }, "Loading…"));
+    const top = heading("What changed most", `step ${step}`);
+    if (subject !== this.subject) replace(this.element, top, hint("Loading…"));
     this.subject = subject;
     try {
       const found = await fetchChanges(run, step);
       if (key !== this.key) return;
       const item = ({ name, metric, amount, usual, value }, lead = false) => {
-        const { title, meaning } = run.metrics.find((known) => known.name === metric) ?? { title: metric };
+        const {
+          title,
+          meaning,
+          heading: short,
+        } = run.metrics.find((known) => known.name === metric) ?? { title: metric };
         return html(
           "button",
           {
@@ -32,15 +36,15 @@ export class Changes {
             onclick: () => this.onOpen({ metric, name, step: found.step }),
           },
           lead && html("span", {}, lead),
-          html("code", {}, html("bdi", {}, name)),
-          html("span", { class: "note" }, title.split(" (")[0].toLowerCase()),
+          layerName(name, "code"),
+          note(short || title.split(" (")[0].toLowerCase()),
           html("b", {}, amount),
         );
       };
       replace(
         this.element,
-        heading,
-        html("p", { class: "hint" }, found.summary),
+        top,
+        hint(found.summary),
         found.ranked.map((change) => item(change)),
         found.origin && item(found.origin, "Begins in"),
       );

@@ -67,27 +67,29 @@ export function lineChart({ series, marker, log: mayLog, ...options }) {
   const yRange = options.yRange ?? (log ? positive : widen(extent(ys) ?? [0, 1]));
   const { element, area, x, y, markAt } = frame({ ...options, xRange, yRange, log });
   markAt(marker);
-  for (const line of series) {
-    const paths = { line: "", dots: "", nonfinite: "", zeros: "" };
-    const isPlaced = (value) => Number.isFinite(value) && (!log || value > 0);
-    line.ys.forEach((value, index) => {
-      const at = x(line.xs[index]).toFixed(1);
-      if (isPlaced(value)) {
-        const point = `${at},${y(value).toFixed(1)}`;
-        const continues = isPlaced(line.ys[index - 1]);
-        paths.line += (continues ? "L" : "M") + point;
-        if (!continues && !isPlaced(line.ys[index + 1])) paths.dots += `M${point}h0`;
-      } else if (Number.isFinite(value)) {
-        paths.zeros += `M${at},${area.bottom}v-5`;
-      } else if (value !== null) {
-        paths.nonfinite += `M${at},${area.top}v6`;
-      }
-    });
-    for (const [kind, d] of Object.entries(paths)) {
-      if (d) element.append(svg("path", { class: `${kind} ${line.style}`, d }));
-    }
-  }
+  const isPlaced = (value) => Number.isFinite(value) && (!log || value > 0);
+  const ticks = { nonfinite: `${area.top}v6`, zeros: `${area.bottom}v-5` };
+  element.append(...series.flatMap((line) => pathsOf(line, { x, y, isPlaced, ticks })));
   return element;
+}
+
+/** A line, a dot for each lone point or with `dotted` for all, and `ticks` for the values that have no place. */
+export function pathsOf({ xs, ys, style, dotted }, { x, y, isPlaced, ticks }) {
+  const paths = { nonfinite: "", zeros: "", line: "", dots: "" };
+  ys.forEach((value, index) => {
+    const at = x(xs[index]).toFixed(1);
+    if (isPlaced(value)) {
+      const [point, continues] = [`${at},${y(value).toFixed(1)}`, isPlaced(ys[index - 1])];
+      paths.line += (continues ? "L" : "M") + point;
+      if (dotted || !(continues || isPlaced(ys[index + 1]))) paths.dots += `M${point}h0`;
+    } else if (value !== null) {
+      const kind = Number.isFinite(value) ? "zeros" : "nonfinite";
+      paths[kind] += `M${at},${ticks[kind]}`;
+    }
+  });
+  return Object.entries(paths).flatMap(([kind, d]) =>
+    d ? svg("path", { class: `${kind} ${style}`, d }) : [],
+  );
 }
 
 /** Options that make the horizontal axis one of steps. */

@@ -2,13 +2,12 @@
 
 import { fetchCurves, fetchHistograms } from "./api.js";
 import { HALF_WIDTH, lineChart, stepAxis } from "./chart.js";
-import { html, replace, setOptions } from "./dom.js";
+import { heading, hint, html, note, replace, setOptions } from "./dom.js";
 import { histogramChart, historyAxis, historyChart } from "./histogram.js";
+import { partOf, uniqueBy } from "./lists.js";
 import { formatShape, formatValue, nearest } from "./numbers.js";
 
 const MOST_PARAMETERS = 12;
-
-const uniqueBy = (items, key) => [...new Map(items.map((item) => [item[key], item])).values()];
 
 export class Detail {
   constructor({ onStep, onError }) {
@@ -36,10 +35,7 @@ export class Detail {
     if (!selection) {
       this.pickerRow.hidden = true;
       replace(this.charts);
-      replace(
-        this.heading,
-        html("p", { class: "hint" }, "Click a cell to see that layer's histograms and curves."),
-      );
+      replace(this.heading, hint("Click a cell to see that layer's histograms and curves."));
       return;
     }
     const parameters = parametersOf(runs, selection);
@@ -54,9 +50,7 @@ export class Detail {
     }
     try {
       const has = (run) =>
-        run.histograms.some(
-          ({ name, names }) => name === histogram?.metric && names.includes(histogram.name),
-        );
+        run.histograms.find(({ name }) => name === histogram?.kind.name)?.names.includes(histogram.name);
       const [curves, histograms] = await Promise.all([
         Promise.all(runs.map((run) => fetchCurves(run, names))),
         Promise.all(runs.map((run) => has(run) && fetchHistograms(run, histogram.tag))),
@@ -75,7 +69,7 @@ export class Detail {
       .flatMap((kind) =>
         names
           .filter((name) => kind.names.includes(name))
-          .map((name) => ({ tag: `${kind.name}/${name}`, metric: kind.name, name, kind })),
+          .map((name) => ({ tag: `${kind.name}/${name}`, name, kind })),
       );
     const options = uniqueBy(all, "tag");
     const chosen =
@@ -132,11 +126,7 @@ export class Detail {
         const at = nearest(xs, selection.step);
         const value = formatValue(ys[at], metric);
         if (xs[at] === selection.step) return html("span", { class: `reading ${style}` }, value);
-        return html(
-          "span",
-          { class: "note", title: "The nearest step with a value" },
-          `${value} at ${xs[at]}`,
-        );
+        return note(`${value} at ${xs[at]}`, "The nearest step with a value");
       });
       const title = titleOf(metric, name, selection.layer);
       const chart = lineChart({
@@ -156,7 +146,7 @@ export class Detail {
       return figure(title, readings, chart, metric.meaning);
     };
     const figures = metrics.flatMap((metric) => names.flatMap((name) => draw(metric, name)));
-    if (figures.length === 0) return html("p", { class: "hint" }, "No curve was recorded under this name.");
+    if (figures.length === 0) return hint("No curve was recorded under this name.");
     return html("div", { class: "curves" }, figures);
   }
 }
@@ -188,8 +178,7 @@ function figure(title, notes, chart, meaning) {
 }
 
 function describe(runs, selection, parameters) {
-  const ordered = [runs[selection.panel] ?? runs[0], ...runs];
-  const layer = ordered.map((run) => run.layers.get(selection.layer)).find(Boolean);
+  const layer = partOf([runs[selection.panel] ?? runs[0], ...runs], "layers", selection.layer);
   const facts = [
     ["class", layer?.class_name],
     ["output", formatShape(layer?.shape)],
@@ -202,12 +191,7 @@ function describe(runs, selection, parameters) {
       .map(({ message }) => html("p", { class: "verdict" }, runs.length > 1 && `${run.name}: `, message)),
   );
   return [
-    html(
-      "h2",
-      {},
-      html("code", {}, selection.layer),
-      html("span", { class: "note" }, `step ${selection.step}`),
-    ),
+    heading(html("code", {}, selection.layer), `step ${selection.step}`),
     html(
       "dl",
       {},

@@ -36,4 +36,17 @@ export function setOptions(select, options, value) {
   if (select.value !== value) select.value = value;
 }
 
+export const metricOptions = (metrics) => metrics.map(({ name, title, meaning }) => [name, title, meaning]);
+
+export const hint = (text) => html("p", { class: "hint" }, text);
+export const note = (text, title) => html("span", { class: "note", title }, text);
+export const heading = (title, aside) => html("h2", {}, title, note(aside));
+
+/** A name that shrinks to fit. The number of its block and its end tell layers apart, so those are cut last. */
+export function layerName(name, tag = "span") {
+  const [, block, rest] = name.match(/^(.*?\.\d+\.(?=.))?(.*)$/s);
+  const part = (kind, text) => text && html("span", { class: kind }, html("bdi", {}, text));
+  return html(tag, { class: "name" }, part("block", block), part("rest", rest));
+}
+
 export const px = (length) => `${length}px`;

@@ -1,7 +1,8 @@
 // Gradient flow: the gradient's norm against depth, at one step, with a chart for each network.
 
 import { FULL_WIDTH, lineChart } from "./chart.js";
-import { html, replace } from "./dom.js";
+import { heading, hint, html, replace } from "./dom.js";
+import { groupBy, partOf } from "./lists.js";
 import { clamp, nearest } from "./numbers.js";
 import { layerOf } from "./view.js";
 
@@ -16,32 +17,23 @@ export function flowMetric(metrics, shown) {
 
 export function drawFlow(element, flow, { view, selection, onSelect }) {
   const { runs, grids, metric } = flow;
-  const heading = (note) => html("h2", {}, "Gradient flow", html("span", { class: "note" }, note));
   const names = metric ? view.kept(grids, metric) : [];
   if (names.length === 0) {
     const advice = metric
       ? "No gradient matches the filter."
       : 'To see it, add "gradients" to the record option.';
-    return replace(element, heading(""), html("p", { class: "hint" }, advice));
+    return replace(element, heading("Gradient flow"), hint(advice));
   }
   const table = metric.of_parameters ? "parameters" : "layers";
-  const networks = new Map();
-  for (const name of names) {
-    const { network } = runs.map((run) => run[table].get(name)).find(Boolean);
-    (networks.get(network) ?? networks.set(network, []).get(network)).push(name);
-  }
+  const networks = groupBy(names, (name) => partOf(runs, table, name).network);
   const charts = [...networks].map(([network, members]) =>
-    chartOf(members, flow, {
-      title: networks.size > 1 && network,
-      isAlone: networks.size === 1,
-      selection,
-      onSelect,
-    }),
+    chartOf(members, flow, { network, isAlone: networks.size === 1, selection, onSelect }),
   );
-  replace(element, heading(metric.title.toLowerCase()), charts);
+  replace(element, heading("Gradient flow", metric.title.toLowerCase()), charts);
 }
 
-function chartOf(names, { runs, grids, metric }, { title, isAlone, selection, onSelect }) {
+function chartOf(names, { runs, grids, metric }, { network, isAlone, selection, onSelect }) {
+  const title = !isAlone && network;
   const xs = names.map((_, depth) => depth);
   const line = ({ rowOf, steps, states, values }, column, style) => {
     const cells = names.map((name) => rowOf.get(name) * steps.length + column);

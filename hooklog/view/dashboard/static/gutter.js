@@ -1,6 +1,6 @@
 // The left side of the heatmap: a bracket for each block, and as many names as there is room for.
 
-import { html, px } from "./dom.js";
+import { html, layerName, note, px } from "./dom.js";
 import { clamp, formatNumber, plural } from "./numbers.js";
 
 const INDENT = 11;
@@ -67,22 +67,22 @@ export function drawGutter(view, { rowHeight, top, height }, selectedRow, { onFo
     .sort((a, b) => a - b)
     .map((index) => {
       const row = view.rows[index];
-      const marks = [
-        index === selectedRow && "selected",
-        flagged.has(index) && "flagged",
-        row.block && "folded",
-        row.block && oddOf(row, view) && "odd",
-      ];
+      const marks = {
+        selected: index === selectedRow,
+        flagged: flagged.has(index),
+        folded: row.block,
+        odd: odd.includes(index),
+      };
       return html(
         "div",
         {
-          class: ["label", ...marks.filter(Boolean)].join(" "),
+          class: ["label", ...Object.keys(marks).filter((mark) => marks[mark])].join(" "),
           title: row.label,
           style: { left, top: px(topOf(index)), height: px(lineHeight) },
           onclick: () => (row.block ? onFold([row.block], false) : onPickRow(index)),
         },
-        html("span", { class: "name" }, html("bdi", {}, row.label)),
-        html("span", { class: "note" }, noteOf(row, view)),
+        layerName(row.label),
+        note(noteOf(row, view)),
       );
     });
   return [brackets, labels];

@@ -2,9 +2,9 @@
 
 import { stepScale } from "./axis.js";
 import { describeCell } from "./describe.js";
-import { html, px, replace, setOptions } from "./dom.js";
+import { html, metricOptions, px, replace, setOptions } from "./dom.js";
 import { drawGutter, gutterWidth } from "./gutter.js";
-import { clamp, nearest, stepTicks } from "./numbers.js";
+import { clamp, nearest } from "./numbers.js";
 import { bandAt, bandOf, bands, gridRows, paint, standout } from "./paint.js";
 import { Strip } from "./strip.js";
 import { zoomByDragging } from "./zoom.js";
@@ -16,7 +16,6 @@ const CURVE_MENU = 128;
 const STRIP_GAP = 6;
 const AXIS_HEIGHT = 24;
 const PANEL_GAP = 12;
-const TICK_SPACING = 72;
 
 export class Heatmap {
   /** `onChoose` gets the choices that changed; `onFold` gets blocks, and whether to fold them. */
@@ -38,8 +37,6 @@ export class Heatmap {
       this.element.focus({ preventScroll: true });
       onFold(blocks, fold);
     };
-    this.view = null;
-    this.selection = null;
     this.gutter = html("div", { class: "gutter" });
     this.panels = html("div", { class: "panels" });
     this.stage = html("div", { class: "stage" }, html("div", {}, this.corner, this.gutter), this.panels);
@@ -93,7 +90,7 @@ export class Heatmap {
     if (!this.view?.rows.length || !this.view.axis.length || !clientHeight)
       return void (this.geometry = null);
     const { rows, panels, tall, axis, curve, curves } = this.view;
-    const stripHeight = curve ? clamp(Math.round(clientHeight / 9), 36, 72) : 0;
+    const stripHeight = curve ? clamp(Math.round(clientHeight / 9), 40, 72) : 0;
     const titleHeight = (panels[0].title ? TITLE_HEIGHT : 0) + (curve ? stripHeight + STRIP_GAP : 0);
     const room = Math.max(20, clientHeight - titleHeight - AXIS_HEIGHT);
     const rowHeight = clamp(room / rows.length, tall ? TALL_ROW : 0, TALLEST_ROW);
@@ -107,11 +104,7 @@ export class Heatmap {
     this.spacer.style.height = px(Math.floor(fullHeight + titleHeight + AXIS_HEIGHT));
     Object.assign(this.gutter.style, { width: px(left), height: px(height) });
     Object.assign(this.corner.style, { width: px(left), height: px(titleHeight) });
-    setOptions(
-      this.curve,
-      curves.map(({ name, title, meaning }) => [name, title, meaning]),
-      curve?.name ?? "",
-    );
+    setOptions(this.curve, metricOptions(curves), curve?.name ?? "");
     Object.assign(this.curve, { hidden: !curve, title: curve?.meaning ?? "" });
     this.surfaces = panels.map((panel, index) => this.makeSurface(panel, index));
     replace(
@@ -146,10 +139,9 @@ export class Heatmap {
       overlay,
       panel.isAbsent && html("p", { class: "absent" }, "This run did not record this metric."),
     );
-    const ticks = stepTicks(steps, Math.max(1, Math.floor(width / TICK_SPACING)))
-      .map(({ step, column }) => ({ text: String(step), x: ((column + 0.5) * width) / steps.length }))
-      .filter(({ text, x }) => x < width - 4 * text.length)
-      .map(({ text, x }) => html("span", { style: { left: px(x) } }, text));
+    const ticks = this.steps.ticks
+      .filter((step) => this.steps.x(step) < width - 4 * String(step).length)
+      .map((step) => html("span", { style: { left: px(this.steps.x(step)) } }, String(step)));
     const strip = html("div", { class: "strip", hidden: !stripHeight, style: { height: px(stripHeight) } });
     const guide = html("div", { class: "guide", hidden: true });
     const element = html(
@@ -205,7 +197,8 @@ export class Heatmap {
         });
       };
       const step = this.selection?.step;
-      const hasCursor = selectedRow >= 0 && axis.includes(step) && panel.grid.taken.includes(step);
+      const hasCursor =
+        selectedRow >= 0 && !panel.isAbsent && axis.includes(step) && panel.grid.taken.includes(step);
       guide.hidden = !(this.selection && isInSight(step));
       if (!guide.hidden) {
         Object.assign(guide.style, {

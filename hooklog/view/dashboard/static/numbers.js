@@ -63,24 +63,3 @@ export function nearest(rising, target) {
   }
   return target - rising[low] <= rising[high] - target ? low : high;
 }
-
-/** Ticks of {step, column} under equally wide columns: at round steps, unless the steps are too uneven. */
-export function stepTicks(steps, most) {
-  if (steps.length > most) {
-    const [first, last] = [steps[0], steps.at(-1)];
-    const round = linearTicks(first, last, most).map((step) => {
-      const after = Math.max(
-        1,
-        steps.findIndex((other) => other >= step),
-      );
-      return { step, column: after - (steps[after] - step) / (steps[after] - steps[after - 1]) };
-    });
-    const room = Math.max(1, (0.6 * steps.length) / most);
-    const isSpread = round.every(
-      ({ column }, index) => index === 0 || column - round[index - 1].column >= room,
-    );
-    if (round.length > 1 && isSpread) return round;
-  }
-  const stride = Math.ceil(steps.length / most);
-  return steps.map((step, column) => ({ step, column })).filter(({ column }) => column % stride === 0);
-}

@@ -34,7 +34,7 @@ const CLIPPED_SHARE = 0.02;
  * One scale for all `tables`. Its `position` runs from 0 to 1, and is below 0 for a zero on a log scale.
  * `reach` is the same without the clipping. The user may set `low` and `high`, or ask to `clip` outliers.
  */
-export function makeScale(tables, metric, isLog, relative, { clip, low, high }) {
+export function makeScale(tables, metric, isLog, relative, { clip, low, high, leastFactor }) {
   const sample = sampleOf(tables);
   const isPositive = isLog && (metric.kind === "magnitude" || (metric.kind === "share" && !relative));
   const sorted = Float64Array.from(clip ? sample.filter((value) => !isPositive || value > 0) : []).sort();
@@ -48,7 +48,7 @@ export function makeScale(tables, metric, isLog, relative, { clip, low, high }) 
     const ends = found && [low ?? sorted[cut] ?? found[0], high ?? sorted.at(-1 - cut) ?? found[1]];
     return ends && [Math.min(...ends), Math.max(...ends)];
   };
-  const chosen = chooseScale(span, sample, metric, isLog, relative, { low, high, clip });
+  const chosen = chooseScale(span, sample, metric, isLog, relative, { low, high, clip, leastFactor });
   const isZero = (value) => isPositive && value === 0;
   const isClipped = clip || low !== undefined || high !== undefined;
   const scale = {
@@ -68,10 +68,9 @@ export function makeScale(tables, metric, isLog, relative, { clip, low, high }) 
 }
 
 function chooseScale(span, sample, metric, isLog, relative, limits) {
+  const [low, high] = span((value) => value > 0) ?? [1, 1];
   if (relative && metric.kind === "magnitude") {
-    const [low, high] = span((value) => value > 0) ?? [1, 1];
-    // At least a factor of two, so that noise in a steady run stays pale.
-    const reach = limits.high > 1 ? limits.high : Math.max(2, high, isLog ? 1 / low : 0);
+    const reach = limits.high > 1 ? limits.high : Math.max(limits.leastFactor, high, isLog ? 1 / low : 0);
     if (isLog) return { ...logScale(1 / reach, reach), ticks: [1 / reach, 1, reach], diverging: true };
     const position = (value) => (value < 1 ? value / 2 : 0.5 + (value - 1) / (reach - 1) / 2);
     return { position, ticks: [0, 1, reach], diverging: true };
@@ -88,7 +87,6 @@ function chooseScale(span, sample, metric, isLog, relative, limits) {
     const ticks = [-reach, -half, 0, half, reach];
     return { position: (value) => 0.5 + bend(value) / end / 2, ticks, diverging: true };
   }
-  const [low, high] = span((value) => value > 0) ?? [1, 1];
   if (isLog) return low === high ? logScale(low / 2, high * 2) : logScale(low, high);
   const top = (metric.kind === "share" && !limits.clip ? (limits.high ?? 1) : high) || 1;
   const bottom = limits.low < top ? limits.low : 0;

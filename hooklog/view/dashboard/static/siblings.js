@@ -1,6 +1,7 @@
 // Chooses the cell that a folded block shows: the one least like its siblings at that step.
 
 import { NONFINITE } from "./api.js";
+import { groupBy } from "./lists.js";
 import { median } from "./numbers.js";
 
 const LEAST_KIN = 3;
@@ -23,8 +24,7 @@ export function foldedCells({ grid, shown }, { rows, names, scale, metric }) {
     );
   };
   const roleOf = (name) => name.replace(/(?<![^.])\d+(?![^.:])/g, "*");
-  const kin = new Map();
-  for (const name of names) (kin.get(roleOf(name)) ?? kin.set(roleOf(name), []).get(roleOf(name))).push(name);
+  const kin = groupBy(names, roleOf);
   const usualOfRole = new Map(
     [...kin]
       .filter(([, members]) => members.length >= LEAST_KIN)

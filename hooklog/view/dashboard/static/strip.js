@@ -1,7 +1,8 @@
 // The loss, or another curve of the whole model, above the heatmap and on its axis.
 
 import { fetchOverview } from "./api.js";
-import { html, px, replace, svg } from "./dom.js";
+import { pathsOf } from "./chart.js";
+import { html, note, px, replace, svg } from "./dom.js";
 import { extent, formatNumber, median } from "./numbers.js";
 
 // A spike is a pixel wide, and a hand is not that steady.
@@ -12,7 +13,7 @@ const PADDING = 4;
 export class Strip {
   /** `onPick` gets a step and a panel. `onHover` gets the event and lines of text, or nothing. */
   constructor({ onPick, onHover, onError }) {
-    Object.assign(this, { onPick, onHover, onError, turn: 0, curves: [] });
+    Object.assign(this, { onPick, onHover, onError, turn: 0 });
   }
 
   /** `surfaces` are the heatmap's panels, each with an empty `strip` element. */
@@ -44,20 +45,14 @@ export class Strip {
 
   draw(element, curves, { x, y, height }) {
     const paths = curves.map(({ steps, values, index }, order) => {
-      let [line, broken] = ["", ""];
-      values.forEach((value, at) => {
-        const place = x(steps[at]).toFixed(1);
-        if (!Number.isFinite(value)) broken += `M${place},0v${height}`;
-        else line += `${Number.isFinite(values[at - 1]) ? "L" : "M"}${place},${y(value).toFixed(1)}h0`;
-      });
       const isFurther = curves.findIndex((other) => other.index === index) < order;
-      return [
-        line &&
-          values.length <= MOST_DOTS &&
-          svg("path", { class: `dots run-${index}`, d: line.replaceAll("L", "M") }),
-        broken && svg("path", { class: "nonfinite", d: broken }),
-        line && svg("path", { class: `line run-${index}${isFurther ? " further" : ""}`, d: line }),
-      ].filter(Boolean);
+      const line = {
+        xs: steps,
+        ys: values,
+        style: `run-${index}${isFurther ? " further" : ""}`,
+        dotted: values.length <= MOST_DOTS,
+      };
+      return pathsOf(line, { x, y, isPlaced: Number.isFinite, ticks: { nonfinite: `0v${height}` } });
     });
     const under = (event) => pointNear(curves, event.clientX - element.getBoundingClientRect().left, x);
     const chart = svg(
@@ -80,10 +75,12 @@ export class Strip {
       },
       paths,
     );
-    const note =
-      curves.some(({ thinned }) => thinned) && "TensorBoard dropped points: a spike may be missing";
-    const range = y.range && `${formatNumber(y.range[0])} to ${formatNumber(y.range[1])}`;
-    replace(element, chart, html("span", { class: "range" }, curves.length ? note || range : "not recorded"));
+    const isThinned = curves.some(({ thinned }) => thinned);
+    const warning = curves.length
+      ? isThinned && "TensorBoard dropped points: a spike may be missing"
+      : "not recorded";
+    const range = y.range && html("span", { class: "range" }, y.range.map(formatNumber).join(" to "));
+    replace(element, chart, range, warning && note(warning));
   }
 }
 

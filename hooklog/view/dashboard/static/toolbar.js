@@ -1,7 +1,9 @@
 // The controls. They are built once, so that a refresh never takes the focus or half-typed text.
 
-import { html, setOptions } from "./dom.js";
+import { html, metricOptions, setOptions } from "./dom.js";
 import { innermostOpen } from "./rows.js";
+
+const isFolded = (block) => block.folded;
 
 export class Toolbar {
   /** `onChoose` gets the choices that changed; `onFold` gets blocks, and whether to fold them. */
@@ -15,6 +17,7 @@ export class Toolbar {
       return html("label", { class: "toggle", title }, this.boxes[key], label);
     };
     [this.run, this.other, this.metric, this.scale] = ["run", "other", "metric", "scale"].map(select);
+    this.scale.append(new Option("log"), new Option("linear"));
     this.filter = html("input", {
       id: "filter",
       type: "search",
@@ -25,11 +28,7 @@ export class Toolbar {
     });
     this.blocks = [];
     const fold = () => onFold(innermostOpen(this.blocks), true);
-    const unfold = () =>
-      onFold(
-        this.blocks.filter(({ folded }) => folded),
-        false,
-      );
+    const unfold = () => onFold(this.blocks.filter(isFolded), false);
     this.fold = html("button", { title: "Fold the innermost blocks", onclick: fold }, "Fold");
     this.unfold = html("button", { title: "Unfold one level", onclick: unfold }, "Unfold");
     this.element = html(
@@ -72,29 +71,12 @@ export class Toolbar {
     for (const key of ["relative", "difference", "tall"]) this.boxes[key].checked = choices[key];
     this.boxes.relative.disabled = view.isDifference;
     this.metric.title = view.metric.meaning;
-    setOptions(
-      this.metric,
-      metrics.map(({ name, title, meaning }) => [name, title, meaning]),
-      view.metric.name,
-    );
-    setOptions(
-      this.scale,
-      [
-        ["log", "log"],
-        ["linear", "linear"],
-      ],
-      view.isLog ? "log" : "linear",
-    );
+    setOptions(this.metric, metricOptions(metrics), view.metric.name);
+    this.scale.value = view.isLog ? "log" : "linear";
     if (this.filter.value !== filter) this.filter.value = filter;
     this.blocks = view.blocks;
     // Not `disabled`, which would drop the focus of someone who has just pressed the button.
-    this.fold.setAttribute(
-      "aria-disabled",
-      view.blocks.every(({ folded }) => folded),
-    );
-    this.unfold.setAttribute(
-      "aria-disabled",
-      view.blocks.every(({ folded }) => !folded),
-    );
+    this.fold.setAttribute("aria-disabled", view.blocks.every(isFolded));
+    this.unfold.setAttribute("aria-disabled", !view.blocks.some(isFolded));
   }
 }

@@ -1,20 +1,18 @@
 // Everything that the heatmap shows, worked out from the loaded runs and the user's choices.
 
 import { difference, mergeSteps, onAxis, zoomed } from "./axis.js";
+import { partOf, uniqueBy } from "./lists.js";
 import { filterNames, foldRows, mergeNames } from "./rows.js";
 import { defaultScale, makeScale, shownValues } from "./scale.js";
 import { foldedCells } from "./siblings.js";
 
-export function layerOf(runs, name, isParameter) {
-  const owner = isParameter && runs.find((run) => run.parameters.has(name));
-  return owner ? owner.parameters.get(name).layer : name;
-}
+export const layerOf = (runs, name, isParameter = true) =>
+  (isParameter && partOf(runs, "parameters", name)?.layer) || name;
 
 /** `matches` are the layers and parameters that a pattern in the filter selects, or null for plain words. */
 export function makeView({ runs, grids, metric, palette }, choices, matches, theme) {
   const owner = (name) => layerOf(runs, name, metric.of_parameters);
-  const classOf = (name) =>
-    runs.map((run) => run.layers.get(layerOf(runs, name, true))?.class_name).find(Boolean);
+  const classOf = (name) => partOf(runs, "layers", layerOf(runs, name))?.class_name;
   const kept = (lists, { of_parameters }) => {
     const matched = matches?.[of_parameters ? "parameters" : "layers"];
     const all = mergeNames(lists.map(({ names }) => names));
@@ -56,16 +54,17 @@ export function makeView({ runs, grids, metric, palette }, choices, matches, the
 
   const isLog = (choices.scale || defaultScale(metric)) !== "linear";
   const tables = panels.map(({ shown }) => shown);
-  const scale = makeScale(tables, metric, isLog, relative || isDifference, choices);
+  // Noise in a steady run stays pale. Two runs from one seed lie much closer.
+  const leastFactor = isDifference ? 1.05 : 2;
+  const scale = makeScale(tables, metric, isLog, relative || isDifference, { ...choices, leastFactor });
   for (const panel of panels) panel.folded = foldedCells(panel, { rows, names, scale, metric });
   const stops = scale.diverging ? palette.diverging[theme.name] : palette.sequential;
   const colors = { ...palette, stops, page: theme.page };
-  const curves = [
-    ...new Map(runs.flatMap((run) => run.overview).map((entry) => [entry.name, entry])).values(),
-  ];
-  const curve =
-    curves.find(({ name }) => name === choices.curve) ??
-    curves.find(({ when, name }) => when === "sample" || name === "loss");
-  const parts = { runs, metric, names, rows, blocks, axis, panels, scale, colors, curves, curve };
+  const curves = uniqueBy(
+    runs.flatMap((run) => run.overview),
+    "name",
+  );
+  const curve = curves.find(({ name }) => name === choices.curve) ?? curves[0];
+  const parts = { runs, metric, rows, blocks, axis, panels, scale, colors, curves, curve };
   return { ...parts, isLog, isDifference, relative, tall: choices.tall, classOf, rowFor, kept };
 }
