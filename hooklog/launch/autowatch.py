@@ -57,7 +57,7 @@ class AutoWatch:
 
     def _watch_what_it_trains(self, optimizer: Any) -> None:
         taken = {key for model in lifetime.watched_models() for key in discovery.parameters_in(model)}
-        trained = set(map(id, discovery.trained_by(optimizer)))
+        trained = set(discovery.trained_by(optimizer))
         if trained & taken and not self.has_found:
             self.has_found = True
             _say("the script watches its model itself, so the settings of `hooklog run` do not apply to it.")

@@ -3,7 +3,7 @@
 import gc
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,8 +38,9 @@ class Census:
         return 0 if self.trainer is None else int(self.trainer.state.global_step) + 1
 
 
-def trained_by(optimizer: Any) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"] if parameter.requires_grad]
+def trained_by(optimizer: Any) -> dict[int, Tensor]:
+    held = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return {id(parameter): parameter for parameter in held if parameter.requires_grad}
 
 
 def parameters_in(module: nn.Module) -> dict[int, Tensor]:
@@ -66,7 +67,7 @@ def take_census(optimizers: Sequence[Any], taken: set[int]) -> Census:
     roots = [module for module in modules if id(module) not in inner]
     own = None if trainer is None else unwrap(trainer.model)
     held = [trained_by(optimizer) for optimizer in optimizers]
-    order = {id(parameter): index for index, parameter in enumerate(p for group in held for p in group)}
+    order = {key: index for index, key in enumerate(key for group in held for key in group)}
     outlines = [_outline(group) for group in held]
     candidates = [
         _without_copies(unwrap(root), set(order), outlines)
@@ -109,16 +110,12 @@ def _copies_in(module: nn.Module, trained: set[int], outlines: list[list[Any]]) 
         parameters = parameters_in(child := unwrap(child))
         if not trained.isdisjoint(parameters):
             yield from (f"{name}.{inner}" for inner in _copies_in(child, trained, outlines))
-        elif (
-            parameters
-            and _children(child)
-            and (_NAMES_A_COPY.search(name) or _outline(parameters.values()) in outlines)
-        ):
+        elif parameters and _children(child) and (_NAMES_A_COPY.search(name) or _outline(parameters) in outlines):
             yield name
 
 
-def _outline(parameters: Iterable[Tensor]) -> list[Any]:
-    return sorted(tuple(parameter.shape) for parameter in parameters if not nn.parameter.is_lazy(parameter))
+def _outline(parameters: dict[int, Tensor]) -> list[Any]:
+    return sorted(tuple(tensor.shape) for tensor in parameters.values() if not nn.parameter.is_lazy(tensor))
 
 
 def _children(module: nn.Module) -> dict[str, nn.Module]:
