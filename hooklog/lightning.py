@@ -1,6 +1,7 @@
 """`HookLogCallback` for `pytorch_lightning` and `lightning.pytorch`, whichever are installed."""
 
 import importlib
+import os
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -43,13 +44,21 @@ class HookLogCallback(TrainerAdapter, Callback):
 
     Args:
         config: A `hooklog.Config`, a mapping, or the path of a YAML file.
+        log_dir: A folder or URL to write to, in place of the logger's.
         validation: Also capture the first batch of each validation run, under `val_...` tags.
         **options: Fields of `hooklog.Config`. They win over `config`.
     """
 
-    def __init__(self, config: Any = None, *, validation: bool = False, **options: Unpack[Options]) -> None:
-        refuse_unknown(options, also=("config", "validation"))
-        super().__init__(resolve(config, options))
+    def __init__(
+        self,
+        config: Any = None,
+        *,
+        log_dir: str | os.PathLike[str] | None = None,
+        validation: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        refuse_unknown(options, also=("config", "log_dir", "validation"))
+        super().__init__(resolve(config, options), log_dir)
         self.validation = checks.flag("validation", validation)
         self._capture: ExitStack | None = None
         self._batches_in_step = 0

@@ -1,11 +1,12 @@
 """What the Lightning and transformers callbacks share."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
-from hooklog.config import Config
+from hooklog.config import Config, checks
 from hooklog.core.steps.numbering import Steps
 from hooklog.schema.documents import Finding
 from hooklog.session import Session
@@ -15,8 +16,10 @@ from hooklog.watcher import Watcher, check_state, is_enabled
 class TrainerAdapter:
     """Holds a session for the length of one fit, and its state before and after."""
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: Config, log_dir: str | os.PathLike[str] | None) -> None:
+        if log_dir is not None and not (isinstance(log_dir, str | os.PathLike) and os.fspath(log_dir)):
+            raise checks.refuse("log_dir", log_dir, "a folder or a URL")
+        self.config, self.log_dir = config, log_dir
         self.watcher: Watcher | None = None
         """The live watcher, from the start of training. It keeps its findings afterwards."""
         self._session: Session | None = None
@@ -34,7 +37,7 @@ class TrainerAdapter:
         self._close()
         self._session = None
         if is_enabled(self.config):
-            self._session = Session(model, self.config, destination(), steps, optimizers)
+            self._session = Session(model, self.config, self.log_dir or destination(), steps, optimizers)
         self.watcher = Watcher(self._session, steps_by_hand=self._session is None)
         for listener in self._listeners:
             self.watcher.on_finding(listener)

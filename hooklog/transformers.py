@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,10 @@ from typing import Any
 from hooklog.config import refuse_unknown, resolve
 from hooklog.core.model import topology
 from hooklog.core.steps.numbering import StepEnd, Steps
+from hooklog.problems import Problems
 from hooklog.sinks.folders import announced_run_folder
 from hooklog.trainers import TrainerAdapter
+from hooklog.watcher import check_state, is_enabled
 
 try:
     from transformers.trainer_callback import CallbackHandler, TrainerCallback
@@ -30,16 +33,18 @@ class HookLogCallback(TrainerAdapter, TrainerCallback):
 
     Args:
         config: A `hooklog.Config`, a mapping, or the path of a YAML file.
+        log_dir: A folder or URL to write to, in place of the Trainer's.
         **options: Fields of `hooklog.Config`. They win over `config`.
     """
 
-    def __init__(self, config: Any = None, **options: Any) -> None:
-        refuse_unknown(options, also=("config",))
-        super().__init__(resolve(config, options))
+    def __init__(self, config: Any = None, *, log_dir: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        refuse_unknown(options, also=("config", "log_dir"))
+        super().__init__(resolve(config, options), log_dir)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        saved = self._state_file(args, state)
-        resumed = json.loads(saved.read_text()) if state.global_step and saved.is_file() else {}
+        resumed = (
+            self._read_state(self._state_file(args, state)) if state.global_step and is_enabled(self.config) else {}
+        )
         self._restore(resumed)
         logs_by_step = args.logging_strategy == "steps" and state.logging_steps
         every = int(state.logging_steps) if self.config.every_is_default and logs_by_step else None
@@ -75,6 +80,20 @@ class HookLogCallback(TrainerAdapter, TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._close()
 
+    def _read_state(self, saved: Path) -> dict[str, Any]:
+        """A job that was killed while it saved must still resume."""
+        try:
+            found: dict[str, Any] = json.loads(saved.read_bytes())
+            check_state(found)
+            return found
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError, RecursionError) as error:
+            problems = Problems(self.config.strict)
+            problems.fail(f"reading {saved}", error, "Its counts and findings start afresh.")
+            problems.deliver()
+            return {}
+
     def _state_file(self, args: Any, state: Any) -> Path:
         name = self.config.tag_prefix.replace("/", ".") + STATE_FILE
         return Path(args.output_dir, f"checkpoint-{state.global_step}", name)
@@ -92,7 +111,11 @@ def _trainers_writer() -> Any:
 def _folder(args: Any, resumed: dict[str, Any]) -> str | None:
     if topology.rank_and_world()[0]:
         return None
-    chosen = os.environ.get("TENSORBOARD_LOGGING_DIR") or getattr(args, "logging_dir", None)
-    if not chosen and os.path.isdir(resumed.get("log_dir", "")):
-        chosen = resumed["log_dir"]
-    return chosen or announced_run_folder(os.path.join(args.output_dir, "runs"))
+    parent, given = os.path.join(args.output_dir, "runs"), getattr(args, "logging_dir", None)
+    # transformers 4 fills in a new `logging_dir` for each job, which nobody chose.
+    if given and re.fullmatch(r"\w+\d\d_\d\d-\d\d-\d\d_.*", os.path.relpath(given, parent)):
+        given = None
+    chosen = os.environ.get("TENSORBOARD_LOGGING_DIR") or given
+    if not chosen and isinstance(earlier := resumed.get("log_dir"), str) and os.path.isdir(earlier):
+        chosen = earlier
+    return chosen or announced_run_folder(parent)

@@ -280,3 +280,11 @@ def test_a_training_step_that_returns_none(pl, folder):
     module = module_of(pl, unit(), training_step=training_step)
     fit(pl, module, HookLogCallback(every=1, strict=True), folder, torch.arange(1.0, 5)[:, None], 1)
     assert Logged(folder)["grad_norm/net.weight"] == {0: 1, 2: 3}
+
+
+def test_log_dir_wins_over_the_logger(pl, tmp_path):
+    fit(pl, module_of(pl), HookLogCallback(log_dir=tmp_path / "own"), tmp_path / "logger", log_every_n_steps=6)
+    logger = Logged(tmp_path / "logger")
+    assert Logged(tmp_path / "own").steps() == [0, 5, 11] and "loss" in logger and not logger.steps()
+    with pytest.raises(hooklog.ConfigError, match="log_dir must be a folder"):
+        HookLogCallback(log_dir=3)

@@ -111,3 +111,22 @@ def test_watch_under_accelerate_with_a_scaler(folder, given):
     logged = Logged(folder)
     assert logged["grad_norm/weight"] == {0: 2, 2: 6} and logged["overview/overflow_steps"] == {1: 1, 2: 1}
     assert logged["grad_output_norm/model"][2] == pytest.approx(math.sqrt(0.5))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("content", [b'{"version": 1, "st', b"[1]", b"\xff\xfe\x00", b'{"version": 1}'])
+def test_a_damaged_state_file_warns_and_training_resumes(folder, content):
+    options = {"report_to": "none", "save_strategy": "steps", "save_steps": 3}
+    trainer_for(HookLogCallback(log_dir=folder), max_steps=3, **options).train()
+    Path("out/checkpoint-3/hooklog_state.json").write_bytes(content)
+    with pytest.raises(hooklog.HookLogError, match=r"hooklog_state\.json"):
+        trainer_for(HookLogCallback(log_dir=folder, strict=True), **options).train(resume_from_checkpoint=True)
+    with warns_once("hooklog_state.json"):
+        trainer_for(HookLogCallback(log_dir=folder), **options).train(resume_from_checkpoint=True)
+    assert hooklog.read(folder).steps == [1, 2, 4, 6]
+
+
+def test_log_dir_wins_over_the_trainers_writer(folder):
+    trainer_for(HookLogCallback(log_dir=Path(folder)), max_steps=2).train()
+    (own,) = Path("out/runs").iterdir()
+    assert Logged(folder).steps() == [1, 2] and "train/loss" in Logged(own) and not Logged(own).steps()

@@ -6,6 +6,7 @@ from functools import lru_cache
 from torch import nn
 
 from hooklog.core import internals
+from hooklog.core.model import keras
 from hooklog.stats.records import Layer, Role
 
 # By class name, anywhere in the bases, so that other libraries' versions are known too.
@@ -20,15 +21,28 @@ _KINDS: list[tuple[str, Role, int | None]] = [
     (r"Tanh|LSTM(Cell)?|GRU(Cell)?|RNN(Cell)?", Role.TANH, None),
     (r"Sigmoid", Role.SIGMOID, None),
 ]
+_KERAS_ACTIVATIONS = {
+    "relu": Role.RECTIFIER,
+    "gelu": Role.SMOOTH_RECTIFIER,
+    "silu": Role.SMOOTH_RECTIFIER,
+    "tanh": Role.TANH,
+    "sigmoid": Role.SIGMOID,
+}
 
 
 def describe(name: str, module: nn.Module) -> Layer:
     kind: type = type(module)
-    role, axis = _role_of(kind)
+    base = adapted_by(module)
+    role, axis = _role_in_keras(module) if keras.is_layer(module) else _role_of(kind if base is None else type(base))
     if role is Role.TANH and getattr(module, "nonlinearity", "tanh") == "relu":
         role, axis = Role.RECTIFIER, -1
     stock = is_stock_leaf(module) and not internals.has_backward_hooks(module)
     return Layer(name, kind.__name__, role, axis, stock)
+
+
+def adapted_by(module: nn.Module) -> nn.Module | None:
+    """The layer that a PEFT adapter stands in for. The next layer gets the adapter's output, which no part returns."""
+    return internals.children_of(module).get("base_layer")
 
 
 def is_stock_leaf(module: nn.Module) -> bool:
@@ -38,6 +52,13 @@ def is_stock_leaf(module: nn.Module) -> bool:
 
 def is_dropout(module: nn.Module) -> bool:
     return any(re.search("Dropout|^DropPath$|^StochasticDepth$", base.__name__) for base in type(module).__mro__)
+
+
+def _role_in_keras(layer: nn.Module) -> tuple[Role, int | None]:
+    """Its activation is part of a layer, and channels come last unless it is set up otherwise."""
+    applied = getattr(getattr(layer, "activation", None), "__name__", type(layer).__name__)
+    role = _KERAS_ACTIVATIONS.get(applied.lower(), Role.OTHER)
+    return role, -1 if keras.has_channels_last(layer) else 1
 
 
 @lru_cache(maxsize=1024)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hooklog.config import Config
 from hooklog.core import internals
-from hooklog.core.model import roles
+from hooklog.core.model import keras, roles
 from hooklog.core.model.filters import Matcher
 from hooklog.core.reduce import layouts
 from hooklog.errors import ConfigError
@@ -20,12 +20,12 @@ from hooklog.stats.records import Layer, Parameter
 MAX_LAYERS = 20_000
 ROOT = "model"
 
-_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
 _WRAPPERS_OF_MODULE = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
 
 
 def wrappers(module: nn.Module) -> Iterator[nn.Module]:
-    """The module, then each one inside it down to the first that is no compile, DDP, FSDP or checkpoint wrapper."""
+    """The module, then each one inside it down to the first that is no wrapper: compile, DDP, FSDP, Fabric."""
     while True:
         yield module
         children = internals.children_of(module)
@@ -83,6 +83,8 @@ class Selection:
         self.version = 0
         self._described: dict[str, Parameter] = {}
         self._seen: list[tuple[weakref.ref[nn.Module], tuple[int, ...]]] = []
+        if keras.is_layer(model):
+            keras.refuse_loss_scaling(model, config)
         self._check_filters(model)
         self._select(model)
         if not self.layers and not self.parameters and (self._include or self._exclude):
@@ -157,7 +159,7 @@ class Selection:
             excluded[name] = excluded.get(parent_name) or any(match(name, module) for match in self._exclude)
             wanted = matches if self._include else in_list or _is_layer_by_default(module)
             is_weight_maker = "parametrizations" in name.split(".")
-            shadowed = not name and ROOT in internals.children_of(module)
+            shadowed = not name and ROOT in _children(module)
             recorded = wanted and not (excluded[name] or is_weight_maker or shadowed or _is_table(module))
             if isinstance(module, torch.jit.ScriptModule):
                 scripted += [name or ROOT] if recorded else []
@@ -165,11 +167,11 @@ class Selection:
                 encloses = module is model or not (roles.is_stock_leaf(module) or _is_table(module))
                 if recorded or encloses:
                     members[id(module)] = Member(reference, roles.describe(name or ROOT, module), recorded, encloses)
-            for attribute, parameter in internals.parameters_of(module).items():
-                if parameter is None:
+            for own_name, (holder, key) in _own_parameters(module).items():
+                if (parameter := internals.parameters_of(holder).get(key)) is None:
                     continue
-                path = printable(attribute if module is model else f"{name}.{attribute}")
-                slot = every.setdefault(id(parameter), Slot(reference, attribute, name or ROOT, path))
+                path = printable(own_name if module is model else f"{name}.{own_name}")
+                slot = every.setdefault(id(parameter), Slot(weakref.ref(holder), key, name or ROOT, path))
                 if included[name] and not excluded[name]:
                     chosen.setdefault(id(parameter), (path, slot))
         count = sum(member.recorded for member in members.values())
@@ -197,10 +199,21 @@ def _walk(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, bool]]:
         expanded.add(id(module))
         stem = "" if module is model else f"{name}."
         is_list = isinstance(module, nn.ModuleList)
-        for key, child in reversed(list(internals.children_of(module).items())):
+        for key, child in reversed(list(_children(module).items())):
             if child is not None:
                 child = unwrap(child)
                 stack.append((stem + printable(key), child, name, is_list and not roles.is_dropout(child)))
+
+
+def _children(module: nn.Module) -> dict[str, nn.Module | None]:
+    return keras.layers_in(module) if keras.is_layer(module) else internals.children_of(module)
+
+
+def _own_parameters(module: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """By name: the module whose table holds each, and its key there."""
+    if keras.is_layer(module):
+        return keras.weights_of(module)
+    return {key: (module, key) for key, parameter in internals.parameters_of(module).items() if parameter is not None}
 
 
 def printable(name: str) -> str:
@@ -213,7 +226,7 @@ def _outline(module: nn.Module) -> tuple[int, ...]:
 
 
 def _is_leaf(module: nn.Module) -> bool:
-    return all(child is None or key == "parametrizations" for key, child in internals.children_of(module).items())
+    return all(child is None or key == "parametrizations" for key, child in _children(module).items())
 
 
 def _is_table(module: nn.Module) -> bool:
@@ -224,5 +237,4 @@ def _is_table(module: nn.Module) -> bool:
 def _is_layer_by_default(module: nn.Module) -> bool:
     if _is_leaf(module):
         return not roles.is_dropout(module)
-    held = internals.parameters_of(module).items()
-    return any(parameter is not None and key != internals.FLAT_PARAMETER for key, parameter in held)
+    return roles.adapted_by(module) is not None or bool(_own_parameters(module).keys() - {internals.FLAT_PARAMETER})
