@@ -32,11 +32,12 @@ class Catalog:
         for name in remarked:
             self._layers.get(name, {})["ranks"] = report.ranks[name]
         new_parameters = not facts.parameters.keys() <= self._parameters.keys()
-        for name, (layer, shape) in facts.parameters.items() if new_parameters else ():
+        for name, (layer, shape, tied) in facts.parameters.items() if new_parameters else ():
             self._parameters[name] = {
                 "name": self._prefix + name,
                 "layer": self._prefix + layer,
                 "shape": shape,
+                **({"tied": [self._prefix + other for other in tied]} if tied else {}),
             }
         if new_layers or remarked or new_parameters:
             layers, parameters = list(self._layers.values()), list(self._parameters.values())

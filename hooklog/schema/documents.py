@@ -4,14 +4,14 @@ Each JSON object names its own `document`, so a reader never has to take a tag a
 
     format      {"version": 1, "hooklog": "0.1.0", "prefix": "gen."}
     layers      {"prefix": "", "layers": [{"name", "class", "shape", "ranks"?}, ...],
-                 "parameters": [{"name", "layer", "shape"}, ...]}
+                 "parameters": [{"name", "layer", "shape", "tied"?}, ...]}
     settings    {"options": {...}}
     optimizers  {"optimizers": [{"class", "groups": [{...}]}]}
     finding     {"kind", "layer", "step", "message"}
 
 Names include the prefix, as tags do. Layers stand in execution order, and each `layers` document repeats
 all that its writer has seen, since the latest point is the one that TensorBoard always keeps. `ranks` lists
-the ranks behind a layer's figures where those are not all of them.
+the ranks behind a layer's figures where those are not all of them. `tied` lists the other layers that hold a parameter.
 """
 
 import json

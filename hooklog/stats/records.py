@@ -44,6 +44,8 @@ class Output(NamedTuple):
 class Parameter(NamedTuple):
     layer: str
     shape: tuple[int, ...]
+    tied: tuple[str, ...] = ()
+    """The other layers that hold it."""
 
 
 class Segment(NamedTuple):

@@ -28,6 +28,8 @@ class Part:
     class_name: str | None = None
     shape: list[int] | None = None
     ranks: list[int] | None = None
+    tied: tuple[str, ...] = ()
+    """The other layers that hold a parameter."""
 
 
 class RunCatalog:
@@ -67,7 +69,8 @@ class RunCatalog:
             layer = str(entry.get("layer", name.rpartition(".")[0] or name))
             # A parameter whose module was never called stays behind the one that is listed before it.
             depth = self.layers[layer].depth if layer in self.layers else depth
-            parameters.append(Part(name, layer, depth, prefix, shape=entry.get("shape")))
+            tied = tuple(map(str, entry["tied"])) if isinstance(entry.get("tied"), list) else ()
+            parameters.append(Part(name, layer, depth, prefix, shape=entry.get("shape"), tied=tied))
         self.parameters = {part.name: part for part in sorted(parameters, key=lambda part: part.depth)}
 
     def parts(self, metric: Metric) -> dict[str, Part]:

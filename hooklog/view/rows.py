@@ -46,7 +46,8 @@ def layer_rows(figures: Figures, step: int | None = None) -> list[LayerRow]:
     catalog = figures.catalog
     owned: dict[str, list[Part]] = defaultdict(list)
     for parameter in catalog.parameters.values():
-        owned[parameter.layer].append(parameter)
+        for name in (parameter.layer, *(other for other in parameter.tied if other in catalog.layers)):
+            owned[name].append(parameter)
     series = {metric: points_by_name(figures, metric.name) for metric in catalog.sampled}
     rows = []
     for layer in [*catalog.layers.values(), *(Part(name, name) for name in owned if name not in catalog.layers)]:

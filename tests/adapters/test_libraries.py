@@ -9,6 +9,7 @@ from support import Logged, Reference, check_statistics, mlp, sgd, warns_once
 from torch import nn
 
 import hooklog
+from hooklog.cli import main
 
 BATCH = torch.randn(8, 6, generator=torch.Generator().manual_seed(0))
 
@@ -81,6 +82,7 @@ def subclassed(keras):
 def test_keras_fit_records_layers_under_their_keras_names(keras, folder, build):
     model = build(keras)
     model.compile(keras.optimizers.SGD(0.0), "mse")
+    model(BATCH)
     with hooklog.watch(model, folder, every=1, manual_step=True, strict=True) as watcher:
         ends_steps = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: watcher.step())
         data = BATCH.numpy(), torch.zeros(8, 3).numpy()
@@ -113,6 +115,8 @@ def test_keras_under_a_torch_optimizer_counts_channels_last(keras, folder):
 
 @pytest.mark.slow
 def test_what_keras_hides_is_not_passed_over_in_silence(keras, folder):
+    with pytest.raises(hooklog.ConfigError, match="no weights yet"):
+        hooklog.watch(subclassed(keras), folder)
     model = functional(keras)
     model.compile("sgd", "mse")
     with warns_once("manual_step=True"), hooklog.watch(model, folder):
@@ -120,3 +124,16 @@ def test_what_keras_hides_is_not_passed_over_in_silence(keras, folder):
     model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()), "mse")
     with pytest.raises(hooklog.ConfigError, match="loss scaling"):
         hooklog.watch(model, folder, manual_step=True)
+
+
+def test_a_tied_head_has_its_weights_gradient_which_is_counted_once(folder, capsys):
+    model = nn.Sequential(nn.Embedding(10, 4), nn.Tanh(), nn.Linear(4, 10, bias=False))
+    model[2].weight = model[0].weight
+    with hooklog.watch(model, folder, prefix="lm", strict=True):
+        model(torch.arange(10)).square().mean().backward()
+        sgd(model).step()
+    logged, norm = Logged(folder), model[0].weight.grad.norm().item()
+    assert logged.names("grad_norm") == {"lm.0.weight"} and logged["overview/lm.grad_norm"][0] == pytest.approx(norm)
+    main(["report", folder, "--all"])
+    rows = {words[0]: words[-1] for words in map(str.split, capsys.readouterr().out.splitlines()) if words}
+    assert float(rows["lm.2"]) == float(rows["lm.0"]) == pytest.approx(norm, rel=0.01) and rows["lm.1"] == "-"

@@ -65,7 +65,8 @@ def hides_tensors(output: Any) -> bool:
     """For an output in which no tensor was found: whether it is, or holds, an object that may have some."""
     members = _members(output)
     for value in [output] if members is None else [member for _, member in members][:MAX_TENSORS]:
-        is_plain = value is None or isinstance(value, _PLAIN) or type(value).__name__.endswith("Cache")
+        # Keras builds a model by calling its layers on symbols.
+        is_plain = value is None or isinstance(value, _PLAIN) or type(value).__name__.endswith(("Cache", "KerasTensor"))
         if not is_plain and _members(value) is None:
             return True
     return False

@@ -9,9 +9,6 @@ from hooklog.config import Config
 from hooklog.core import internals
 from hooklog.errors import ConfigError
 
-_ALL_WEIGHTS = "_torch_params"
-"""A table of every weight in a layer and in those below it, by path."""
-
 
 def is_layer(module: nn.Module) -> bool:
     return isinstance(module, internals.loaded_class("keras.src.layers.layer", "Layer"))
@@ -24,12 +21,14 @@ def layers_in(layer: Any) -> dict[str, nn.Module | None]:
     return {child.name: child for child in inner if type(child).__name__ != "InputLayer"}
 
 
-def weights_of(layer: Any) -> dict[str, tuple[nn.Module, str]]:
-    """The layer's own, by name: the module whose table of parameters holds each, and its key there."""
-    table = internals.children_of(layer).get(_ALL_WEIGHTS)
-    if table is None or _wraps_torch(layer):
-        return {}
-    return {variable.name: (table, variable.path) for variable in layer._trainable_variables}
+def weights_of(layer: Any) -> dict[str, str]:
+    """The layer's own, by name, with the key of each in `table_of` the layer or of one around it."""
+    return {} if _wraps_torch(layer) else {variable.name: variable.path for variable in layer._trainable_variables}
+
+
+def table_of(module: nn.Module) -> nn.Module | None:
+    """A Keras layer may have one: its parameters are all the weights in the layer and below it."""
+    return internals.children_of(module).get("_torch_params")
 
 
 def has_channels_last(layer: Any) -> bool:
@@ -40,8 +39,10 @@ def _wraps_torch(layer: Any) -> bool:
     return type(layer).__name__ == "TorchModuleWrapper"
 
 
-def refuse_loss_scaling(model: Any, config: Config) -> None:
-    """Keras scales the loss where no hook can see the factor."""
+def check(model: Any, config: Config) -> None:
+    if not model.built:
+        raise ConfigError("This Keras model has no weights yet. Call it on one batch before you watch it.")
+    # Keras scales the loss where no hook can see the factor.
     is_scaled = type(getattr(model, "optimizer", None)).__name__ == "LossScaleOptimizer"
     wants_gradients = config.flight_recorder or any("gradient" in row for row in config.record)
     if wants_gradients and (is_scaled or model.dtype_policy.name == "mixed_float16"):

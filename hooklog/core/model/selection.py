@@ -61,6 +61,8 @@ class Slot:
     layer: str
     name: str
     """A tied parameter has one slot, under its first name."""
+    tied: tuple[str, ...] = ()
+    """The other layers that hold it."""
 
     def get(self) -> nn.Parameter | None:
         module = self.module()
@@ -84,7 +86,7 @@ class Selection:
         self._described: dict[str, Parameter] = {}
         self._seen: list[tuple[weakref.ref[nn.Module], tuple[int, ...]]] = []
         if keras.is_layer(model):
-            keras.refuse_loss_scaling(model, config)
+            keras.check(model, config)
         self._check_filters(model)
         self._select(model)
         if not self.layers and not self.parameters and (self._include or self._exclude):
@@ -97,10 +99,10 @@ class Selection:
     def described_parameters(self) -> dict[str, Parameter]:
         """Those that have values, with their shapes as first seen."""
         if len(self._described) < len(self.parameters):
-            found = ((name, slot.layer, slot.get()) for name, slot in self.parameters.items())
+            found = ((name, slot, slot.get()) for name, slot in self.parameters.items())
             self._described = {
-                name: Parameter(layer, tuple(parameter.shape))
-                for name, layer, parameter in found
+                name: Parameter(slot.layer, tuple(parameter.shape), slot.tied)
+                for name, slot, parameter in found
                 if parameter is not None and layouts.has_values(parameter)
             }
         return self._described
@@ -151,6 +153,7 @@ class Selection:
         seen, scripted = [], []
         included: dict[str, bool] = {}
         excluded: dict[str, bool] = {}
+        tables: dict[str, nn.Module] = {}
         for name, module, parent_name, in_list in _walk(model):
             reference = weakref.ref(module)
             seen.append((reference, _outline(module)))
@@ -167,11 +170,16 @@ class Selection:
                 encloses = module is model or not (roles.is_stock_leaf(module) or _is_table(module))
                 if recorded or encloses:
                     members[id(module)] = Member(reference, roles.describe(name or ROOT, module), recorded, encloses)
-            for own_name, (holder, key) in _own_parameters(module).items():
+            holder = module
+            if keras.is_layer(module):
+                holder = tables[name] = keras.table_of(module) or tables.get(parent_name, module)
+            for own_name, key in _own_parameters(module).items():
                 if (parameter := internals.parameters_of(holder).get(key)) is None:
                     continue
                 path = printable(own_name if module is model else f"{name}.{own_name}")
                 slot = every.setdefault(id(parameter), Slot(weakref.ref(holder), key, name or ROOT, path))
+                if slot.module() is not holder and (name or ROOT) not in slot.tied:
+                    slot.tied += (name or ROOT,)
                 if included[name] and not excluded[name]:
                     chosen.setdefault(id(parameter), (path, slot))
         count = sum(member.recorded for member in members.values())
@@ -209,11 +217,11 @@ def _children(module: nn.Module) -> dict[str, nn.Module | None]:
     return keras.layers_in(module) if keras.is_layer(module) else internals.children_of(module)
 
 
-def _own_parameters(module: nn.Module) -> dict[str, tuple[nn.Module, str]]:
-    """By name: the module whose table holds each, and its key there."""
+def _own_parameters(module: nn.Module) -> dict[str, str]:
+    """Their names, each with its key in a table of parameters."""
     if keras.is_layer(module):
         return keras.weights_of(module)
-    return {key: (module, key) for key, parameter in internals.parameters_of(module).items() if parameter is not None}
+    return {key: key for key, parameter in internals.parameters_of(module).items() if parameter is not None}
 
 
 def printable(name: str) -> str:

@@ -152,7 +152,8 @@ export class Detail {
 }
 
 function parametersOf(runs, { name, layer }) {
-  const owned = runs.flatMap((run) => [...run.parameters.values()].filter((entry) => entry.layer === layer));
+  const isHeld = (entry) => entry.layer === layer || entry.tied.includes(layer);
+  const owned = runs.flatMap((run) => [...run.parameters.values()].filter(isHeld));
   return uniqueBy(owned, "name").filter((entry, index) => index < MOST_PARAMETERS || entry.name === name);
 }
 
