@@ -46,3 +46,6 @@ enabled: true
 
 # Raise hooklog's own failures rather than warn.
 strict: false
+
+# Also send to the run that you have started in any of wandb and mlflow.
+trackers: []

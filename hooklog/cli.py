@@ -47,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--every", type=_whole_number(1), metavar="N", help="sample each multiple of this step (50)")
     run.add_argument("--log-dir", metavar="DIR", help="where to write, in place of a new folder under runs/")
     run.add_argument("--config", metavar="FILE", help="a YAML file of options")
+    run.add_argument("--trackers", metavar="NAMES", help="also send to the script's own run of wandb or mlflow")
     run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as with python -m")
     run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]", help="what you would give to python")
     run.set_defaults(command=_run)
@@ -100,7 +101,7 @@ def _run(arguments: argparse.Namespace) -> Callable[[], int]:
     from hooklog.config import resolve
     from hooklog.launch import Launch
 
-    options = {name: value for name in ("every",) if (value := getattr(arguments, name)) is not None}
+    options = {name: value for name in ("every", "trackers") if (value := getattr(arguments, name)) is not None}
     script = arguments.script[arguments.script[:1] == ["--"] :]
     return Launch(script, arguments.is_module, resolve(arguments.config, options), arguments.log_dir).run
 

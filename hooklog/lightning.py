@@ -86,7 +86,7 @@ class HookLogCallback(TrainerAdapter, Callback):
         steps = Steps(StepEnd.TRAINER, every=every, shift=shift, in_training_step=_training_step_test(pl_module))
         if _logged_step(trainer):
             self._go_on()
-        self._open(pl_module, lambda: _writer_of(trainer), steps, trainer.optimizers)
+        self._open(pl_module, lambda: _writer_of(trainer), steps, trainer.optimizers, trainer.loggers)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._session is not None:

@@ -1,7 +1,7 @@
 """The hand-over from the training thread to the background one. Everything crosses through one queue."""
 
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,11 @@ from hooklog.findings.flight import FlightLog
 from hooklog.problems import Problems
 from hooklog.publish.exchange import Exchange
 from hooklog.publish.publisher import Publisher, Totals
+from hooklog.publish.relay import Relay
 from hooklog.publish.worker import Worker
 from hooklog.schema.documents import Finding
+from hooklog.sinks.listeners import ListenerSink
+from hooklog.sinks.sink import Sink
 from hooklog.sinks.tensorboard import TensorBoardSink
 from hooklog.stats.records import Snapshot
 from hooklog.stats.reduction import reduce
@@ -30,6 +33,8 @@ class Outlet:
         problems: Problems,
         model_name: str,
         on_incident: Callable[[], None],
+        loggers: Sequence[Any],
+        flush: Callable[[], None],
     ) -> None:
         self._config, self._problems, self._on_incident = config, problems, on_incident
         record = None if topology.rank_and_world()[0] else TensorBoardSink(destination, config, problems)
@@ -37,7 +42,9 @@ class Outlet:
         self.holds_earlier_steps = record is not None and record.holds_earlier_steps
         self.unannounced: deque[Finding] = deque()
         self._worker = worker = Worker(problems)
-        sinks = [] if record is None else [record]
+        self.samples = ListenerSink()
+        self._relays = [Relay(name, config, problems, loggers, flush) for name in config.trackers if record is not None]
+        sinks: list[Sink] = [] if record is None else [record, self.samples, *self._relays]
         self._publisher = Publisher(config, sinks, problems, lambda: worker.is_awaited, self.unannounced.append)
         self._flight = self._new_flight_log()
         self._last_steps: dict[bool, int] = {}
@@ -47,6 +54,7 @@ class Outlet:
         self._last_dropped = self._dropped_unsent = 0
         with problems.guard("joining the other ranks"):
             self._join_ranks()
+        self._look_for_runs()
 
     @property
     def log_dir(self) -> str | None:
@@ -104,8 +112,13 @@ class Outlet:
         finally:
             self._worker.submit(partial(self._publisher.join, rank, world, exchange))
 
+    def _look_for_runs(self) -> None:
+        for relay in self._relays if self._folder is not None else ():
+            relay.look_for_run()
+
     def submit(self, snapshot: Snapshot) -> None:
         self._join_ranks()
+        self._look_for_runs()
         if not snapshot.facts.label:
             step = snapshot.facts.step
             if step < self._last_steps.get(snapshot.is_flight, step):
@@ -134,16 +147,17 @@ class Outlet:
 
     def flush(self) -> None:
         self._settle()
-        self._worker.drain()
+        self.wait()
 
     def close(self, waits: bool) -> None:
         self._settle()
         self._worker.submit(self._publisher.close)
         if waits:
-            self._worker.drain()
+            self.wait()
         self._worker.stop()
         self._worker.join(1.0 if waits else 0.25)
 
     def wait(self) -> None:
-        """After a `close` that did not wait."""
         self._worker.drain()
+        for relay in self._relays:
+            relay.wait()

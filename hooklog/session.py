@@ -3,6 +3,7 @@
 An adapter only tells the session's `stepper` where steps begin and end. In a plain loop the optimizer says it.
 """
 
+import importlib.util
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -46,10 +47,12 @@ class Session:
         steps: Steps,
         optimizers: Sequence[Any] = (),
         scaler: Any = None,
+        loggers: Sequence[Any] = (),
     ) -> None:
         """A bad setting raises here, before any hook is attached or an earlier watcher is disturbed."""
         check_destination(destination)
         _refuse_clock_options(config)
+        _refuse_absent_trackers(config)
         self._steps = steps
         self.problems = problems = Problems(config.strict)
         self._guard = guard = Guard(problems)
@@ -58,7 +61,9 @@ class Session:
         clock = Clock(self.selection, layout.deepspeed, optimizers)
         self._schedule = Schedule(config, self._seconds_spent, steps.every or config.every, steps.shift)
         self._recorder = Recorder(config, self.selection, layout, clock, self._schedule, guard, scaler)
-        self.outlet = Outlet(config, destination, problems, type(model).__name__, self._after_incident)
+        self.outlet = Outlet(
+            config, destination, problems, type(model).__name__, self._after_incident, loggers, self._write_out
+        )
         self._captures = Captures(self._recorder, guard)
         self.stepper = Stepper(steps, self._recorder, clock, self._schedule, guard, self._at_boundary)
         self.is_open = True
@@ -83,6 +88,8 @@ class Session:
             self._warn_of_overwriting(self.stepper.first_ended)
         if self.problems.waiting:
             self.problems.deliver()
+        if self.outlet.samples.waiting:
+            self.outlet.samples.announce()
         findings = self.outlet.unannounced
         while findings:
             finding = findings.popleft()
@@ -133,9 +140,13 @@ class Session:
 
     def flush(self) -> None:
         if self.is_open:
+            self._write_out()
+            self._at_boundary()
+
+    def _write_out(self) -> None:
+        if self.is_open:
             self.stepper.flush()
             self.outlet.flush()
-            self._at_boundary()
 
     def close(self, unattended: bool = False, waits: bool = True) -> None:
         """`unattended` is for exit and the collector, where no function of the user's should run."""
@@ -154,6 +165,7 @@ class Session:
             self.outlet.close(waits)
         if unattended:
             self.listeners.clear()
+            self.outlet.samples.listeners.clear()
         self._at_boundary()
 
     def abandon(self) -> None:
@@ -170,6 +182,12 @@ class Session:
 
     def wait(self) -> None:
         self.outlet.wait()
+
+
+def _refuse_absent_trackers(config: Config) -> None:
+    for name in config.trackers:
+        if importlib.util.find_spec(name) is None:
+            raise ConfigError(f"trackers has {name}, which is not installed. Run: pip install {name}")
 
 
 def _refuse_clock_options(config: Config) -> None:

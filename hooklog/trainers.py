@@ -8,9 +8,8 @@ from torch import nn
 
 from hooklog.config import Config, checks
 from hooklog.core.steps.numbering import Steps
-from hooklog.schema.documents import Finding
 from hooklog.session import Session
-from hooklog.watcher import Watcher, check_state, is_enabled
+from hooklog.watcher import Listener, OnSample, Watcher, check_state, is_enabled
 
 
 class TrainerAdapter:
@@ -24,23 +23,37 @@ class TrainerAdapter:
         """The live watcher, from the start of training. It keeps its findings afterwards."""
         self._session: Session | None = None
         self._state: Mapping[str, Any] | None = None
-        self._listeners: list[Callable[[Finding], object]] = []
+        self._listeners: list[tuple[Callable[[Watcher, Any], object], object]] = []
 
-    def on_finding(self, fn: Callable[[Finding], object]) -> Callable[[Finding], object]:
+    def on_finding(self, fn: Listener) -> Listener:
         """As `Watcher.on_finding`, for use before training has made the watcher."""
-        self._listeners.append(fn)
-        if self.watcher is not None:
-            self.watcher.on_finding(fn)
+        self._listen(Watcher.on_finding, fn)
         return fn
 
-    def _open(self, model: nn.Module, destination: Callable[[], Any], steps: Steps, optimizers: Sequence[Any]) -> None:
+    def on_sample(self, fn: OnSample) -> OnSample:
+        """As `Watcher.on_sample`, for use before training has made the watcher."""
+        self._listen(Watcher.on_sample, fn)
+        return fn
+
+    def _listen(self, register: Callable[[Watcher, Any], object], fn: object) -> None:
+        register(self.watcher or Watcher(None), fn)
+        self._listeners.append((register, fn))
+
+    def _open(
+        self,
+        model: nn.Module,
+        destination: Callable[[], Any],
+        steps: Steps,
+        optimizers: Sequence[Any],
+        loggers: Sequence[Any] = (),
+    ) -> None:
         self._close()
         self._session = None
         if is_enabled(self.config):
-            self._session = Session(model, self.config, self.log_dir or destination(), steps, optimizers)
+            self._session = Session(model, self.config, self.log_dir or destination(), steps, optimizers, None, loggers)
         self.watcher = Watcher(self._session, steps_by_hand=self._session is None)
-        for listener in self._listeners:
-            self.watcher.on_finding(listener)
+        for register, listener in self._listeners:
+            register(self.watcher, listener)
         if self._state is not None:
             self.watcher.load_state_dict(self._state)
             self._state = None

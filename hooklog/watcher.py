@@ -12,8 +12,10 @@ from hooklog.core import internals
 from hooklog.errors import ConfigError
 from hooklog.schema.documents import Finding
 from hooklog.session import STATE_VERSION, Session
+from hooklog.sinks.listeners import SampleListener
 
 Listener = TypeVar("Listener", bound=Callable[[Finding], object])
+OnSample = TypeVar("OnSample", bound=SampleListener)
 
 _EMPTY_STATE = {"version": STATE_VERSION, "step": 0, "dropped_steps": 0, "overflow_steps": 0, "findings": []}
 
@@ -102,6 +104,14 @@ class Watcher:
             raise checks.refuse("on_finding's argument", fn, "a function that takes a Finding")
         if self._session is not None:
             self._session.listeners.append(fn)
+        return fn
+
+    def on_sample(self, fn: OnSample) -> OnSample:
+        """Call `fn(step, scalars)` for each sample: on the training thread, at a later step boundary or `close`."""
+        if not callable(fn):
+            raise checks.refuse("on_sample's argument", fn, "a function that takes a step and a dict")
+        if self._session is not None:
+            self._session.outlet.samples.listeners.append(fn)
         return fn
 
     def flush(self) -> None:

@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# Before any tracker is imported: nothing may leave the machine.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
 
 pytest.register_assert_rewrite("support", "cases")
 

@@ -12,6 +12,7 @@ from hooklog.errors import ConfigError
 Filter = str | type | Callable[[str, Any], bool]
 
 RECORDS = ("activations", "gradients", "inputs", "gradient_histograms", "weights", "updates")
+TRACKERS = ("wandb", "mlflow")
 MAX_FILTERS = 20_000
 
 
@@ -68,6 +69,9 @@ class Config:
     strict: bool = False
     """Raise hooklog's own failures rather than warn."""
 
+    trackers: str | Sequence[str] = ()
+    """Also send to the run that you have started in any of wandb and mlflow."""
+
     def __new__(cls, *_: object, **options: object) -> "Config":
         # The generated __init__ would refuse an unknown name without suggesting the right one.
         refuse_unknown(options)
@@ -115,6 +119,7 @@ class Options(TypedDict, total=False):
     flight_recorder: int
     enabled: bool
     strict: bool
+    trackers: str | Sequence[str]
 
 
 def refuse_unknown(names: Iterable[str], also: Sequence[str] = ()) -> None:
@@ -167,6 +172,13 @@ def _records(name: str, value: object) -> tuple[str, ...]:
     return tuple(row for row in RECORDS if row in chosen)
 
 
+def _trackers(name: str, value: object) -> tuple[str, ...]:
+    if checks.is_none(value):
+        return ()
+    given = value.replace(",", " ").split() if isinstance(value, str) else _members(value)
+    return tuple(dict.fromkeys(checks.one_of(*TRACKERS)(name, item) for item in given))
+
+
 def _prefix(name: str, value: object) -> str:
     if value is None:
         return ""
@@ -200,4 +212,5 @@ _CHECKS: dict[str, checks.Check] = {
     "flight_recorder": checks.whole(0, 100_000),
     "enabled": checks.flag,
     "strict": checks.flag,
+    "trackers": _trackers,
 }

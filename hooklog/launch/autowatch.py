@@ -12,10 +12,11 @@ from hooklog import lifetime
 from hooklog.config import Config
 from hooklog.core.model import topology
 from hooklog.core.steps import updates
+from hooklog.core.steps.numbering import StepEnd, Steps
 from hooklog.errors import ConfigError
 from hooklog.launch import discovery
-from hooklog.plain import watch
 from hooklog.problems import Problems
+from hooklog.session import Session
 from hooklog.watcher import Watcher, is_enabled
 
 # A search reads every object in the process, and some loops make a new optimizer at each step.
@@ -78,7 +79,7 @@ class AutoWatch:
             if found.trained & trained:
                 self.has_found = True
                 try:
-                    self._watch(found, optimizer, census.step)
+                    self._watch(found, optimizer, census)
                 except ConfigError as error:
                     if is_alone:
                         raise
@@ -93,8 +94,8 @@ class AutoWatch:
         self._used_prefixes.add(prefix)
         return prefix
 
-    def _watch(self, found: discovery.Found, optimizer: Any, step: int) -> None:
-        config, prefix = self._config, self._prefixes[found.model]
+    def _watch(self, found: discovery.Found, optimizer: Any, census: discovery.Census) -> None:
+        config, prefix, step = self._config, self._prefixes[found.model], census.step
         copies = [f"re:^{re.escape(name)}$" for name in found.copies]
         config = dataclasses.replace(
             config,
@@ -104,7 +105,8 @@ class AutoWatch:
             start=max(config.start, step + 1),
         )
         folder = self._log_dir if self._first is None else self._first.log_dir
-        watcher = watch(found.model, folder, optimizer=optimizer, step=step, config=config)
+        steps, loggers = Steps(StepEnd.OPTIMIZER, step), getattr(census.trainer, "loggers", ())
+        watcher = Watcher(Session(found.model, config, folder, steps, [optimizer], loggers=loggers))
         if self._config.start <= step + 1:
             watcher.sample_next()
         self._first = self._first or watcher

@@ -100,7 +100,7 @@ class Publisher:
             self._diagnose(report)
             report.figures[tags.OVERVIEW].update(self._counts(facts.step))
         entry = self._entry(facts.step, facts.wall_time, report.figures, facts.label)
-        entry.is_sample = not facts.label
+        entry.is_sample, entry.is_capture = not facts.label, bool(facts.label)
         self._dropped += not self._deliver(facts.step, [entry])
 
     def _pooled(self, report: Report) -> Report | None:

@@ -12,11 +12,15 @@ from hooklog.problems import Problems
 STALL_SECONDS = 15.0
 _POLLS = 100
 _THREAD_NAME = "hooklog"
+_STALLED = (
+    f"nothing could be written for {STALL_SECONDS:.0f} s, so flush or close gave up waiting. "
+    "{count} samples or fewer are not on disk; they follow if the disk recovers."
+)
 
 
 class Worker:
-    def __init__(self, problems: Problems) -> None:
-        self._problems = problems
+    def __init__(self, problems: Problems, stalled: str = _STALLED) -> None:
+        self._problems, self._stalled = problems, stalled
         # SimpleQueue is safe to call from a finalizer, which may interrupt another call to it.
         self._tasks: queue.SimpleQueue[tuple[Callable[[], None], int] | None] = queue.SimpleQueue()
         self._bytes_in = self._bytes_out = self._finished = 0
@@ -51,11 +55,7 @@ class Worker:
                     return
                 if self._finished == before:
                     self._stalled_at = before
-                    self._problems.warn(
-                        "stalled",
-                        f"nothing could be written for {STALL_SECONDS:.0f} s, so flush or close gave up waiting. "
-                        f"{self._tasks.qsize()} samples or fewer are not on disk; they follow if the disk recovers.",
-                    )
+                    self._problems.warn(self._stalled, self._stalled.format(count=self._tasks.qsize()))
                     return
         finally:
             self.is_awaited = was_awaited

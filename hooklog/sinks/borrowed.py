@@ -23,7 +23,11 @@ def write(writer: Any, events: Sequence[bytes]) -> None:
     background = getattr(getattr(file_writer, "event_writer", None), "_async_writer", None)
     with _fast_checksum(getattr(background, "_writer", None)):
         for event in map(event_pb2.Event.FromString, events):
-            file_writer.add_event(event, event.step, event.wall_time)
+            if background is None:
+                file_writer.add_event(event, event.step, event.wall_time)
+            else:
+                # MLflow's autolog wraps the public call, and on this thread would start a run for each event.
+                file_writer.event_writer.add_event(event)
             _wait_until_drained(background)
         writer.flush()
 

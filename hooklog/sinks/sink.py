@@ -16,6 +16,7 @@ class Entry:
     wall_time: float
     is_sample: bool = False
     """False for a capture, and for the steps between samples."""
+    is_capture: bool = False
     scalars: dict[str, Mapping[str, float]] = field(default_factory=dict)
     histograms: dict[str, Mapping[str, Summary]] = field(default_factory=dict)
 
