@@ -81,9 +81,9 @@ class HookLogCallback(TrainerAdapter, Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         interval = trainer.log_every_n_steps
         every = interval if self.config.every_is_default and interval else self.config.every
-        # Lightning logs at steps 49, 99, ... Samples go there wherever that puts a loss beside each of them.
-        shift = int(interval > 1 and every % interval == 0)
-        steps = Steps(StepEnd.TRAINER, every=every, shift=shift, in_training_step=_training_step_test(pl_module))
+        steps = Steps(
+            StepEnd.TRAINER, every=every, log_interval=interval, in_training_step=_training_step_test(pl_module)
+        )
         if _logged_step(trainer):
             self._go_on()
         self._open(pl_module, lambda: _writer_of(trainer), steps, trainer.optimizers, trainer.loggers)

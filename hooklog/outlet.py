@@ -91,6 +91,12 @@ class Outlet:
             self._restart(step, keeps_findings=True)
         self._worker.drain()
 
+    def configure(self, config: Config) -> None:
+        if (self._config.include, self._config.exclude) != (config.include, config.exclude):
+            self._flight = self._new_flight_log()
+        self._config = config
+        self._worker.submit(partial(self._publisher.configure, config))
+
     def _restart(self, step: int, keeps_findings: bool = False) -> None:
         """Training goes on from `step`, which may lie before steps that have been submitted."""
         self._flight, self._last_steps = self._new_flight_log(), {}

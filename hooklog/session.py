@@ -7,7 +7,7 @@ import importlib.util
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -53,13 +53,13 @@ class Session:
         check_destination(destination)
         _refuse_clock_options(config)
         _refuse_absent_trackers(config)
-        self._steps = steps
+        self._steps, self._config = steps, config
         self.problems = problems = Problems(config.strict)
         self._guard = guard = Guard(problems)
         layout, model = topology.Topology(list(wrappers(model))), unwrap(model)
         self.selection = Selection(model, config)
         clock = Clock(self.selection, layout.deepspeed, optimizers)
-        self._schedule = Schedule(config, self._seconds_spent, steps.every or config.every, steps.shift)
+        self._schedule = Schedule(config, self._seconds_spent, steps)
         self._recorder = Recorder(config, self.selection, layout, clock, self._schedule, guard, scaler)
         self.outlet = Outlet(
             config, destination, problems, type(model).__name__, self._after_incident, loggers, self._write_out
@@ -113,6 +113,15 @@ class Session:
     def _after_incident(self) -> None:
         # One rank alone would sample a step that the others do not.
         self._schedule.requested |= not topology.is_distributed()
+
+    def configure(self, options: Mapping[str, Any]) -> None:
+        """A bad setting raises before anything has changed."""
+        config = replace(self._config, **options)
+        _refuse_clock_options(config)
+        if self.is_open and (model := self.selection.model()) is not None:
+            Selection(model, config)
+            self._config = config
+            self.stepper.configure(config, partial(self.outlet.configure, config))
 
     @contextmanager
     def capture(self, label: str, step: int | None = None) -> Iterator[None]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
-from hooklog.config import Config, checks
+from hooklog.config import Config, checks, refuse_unknown
 from hooklog.core import internals
 from hooklog.errors import ConfigError
 from hooklog.schema.documents import Finding
@@ -17,6 +17,7 @@ from hooklog.sinks.listeners import SampleListener
 Listener = TypeVar("Listener", bound=Callable[[Finding], object])
 OnSample = TypeVar("OnSample", bound=SampleListener)
 
+_LIVE_OPTIONS = ("every", "start", "min_seconds", "budget", "include", "exclude", "record")
 _EMPTY_STATE = {"version": STATE_VERSION, "step": 0, "dropped_steps": 0, "overflow_steps": 0, "findings": []}
 
 
@@ -91,6 +92,23 @@ class Watcher:
         """Sample the next whole step, whatever the schedule says."""
         if self._session is not None:
             self._session.stepper.sample_next()
+
+    def configure(self, **options: Any) -> None:
+        """Change `every`, `start`, `min_seconds`, `budget`, `include`, `exclude` or `record`, from the next step on.
+
+        Raises:
+            ConfigError: A setting cannot work. Nothing has changed.
+        """
+        refuse_unknown(options)
+        if fixed := [name for name in options if name not in _LIVE_OPTIONS]:
+            raise ConfigError(
+                f"{fixed[0]} cannot change while a model is watched: watch it again for that. configure takes "
+                f"{', '.join(_LIVE_OPTIONS)}."
+            )
+        if self._session is None:
+            Config(**options)
+        else:
+            self._session.configure(options)
 
     def capture(self, label: str) -> AbstractContextManager[None]:
         """Record every pass inside the `with` block, evaluation too, under tags such as `val_activations/...`."""

@@ -31,6 +31,8 @@ SIGNATURES = {
     "hooklog:Watcher.sample_next": "(self)",
     "hooklog:Watcher.capture": "(self, label)",
     "hooklog:Watcher.on_finding": "(self, fn)",
+    "hooklog:Watcher.on_sample": "(self, fn)",
+    "hooklog:Watcher.configure": "(self, **options)",
     "hooklog:Watcher.flush": "(self)",
     "hooklog:Watcher.close": "(self)",
     "hooklog:Watcher.state_dict": "(self)",

@@ -20,6 +20,9 @@ class Catalog:
         self._finding_steps: dict[str, int] = {}
         version = {"version": documents.FORMAT_VERSION, "hooklog": VERSION, "prefix": self._prefix}
         self._set(tags.FORMAT, version)
+        self.note_settings(config)
+
+    def note_settings(self, config: Config) -> None:
         options = {option.name: _plain(getattr(config, option.name)) for option in dataclasses.fields(config)}
         self._set(tags.SETTINGS, {"options": options})
 

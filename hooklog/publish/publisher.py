@@ -68,6 +68,13 @@ class Publisher:
         if rank:
             self._close_sinks()
 
+    def configure(self, config: Config) -> None:
+        before, self._config = self._config, config
+        self._catalog.note_settings(config)
+        # A norm over other parameters, or a layer with no history, would look like a sudden change.
+        if (before.include, before.exclude, before.record) != (config.include, config.exclude, config.record):
+            self._diagnoser = self._new_diagnoser()
+
     def _new_diagnoser(self) -> Diagnoser | None:
         thresholds = self._config.thresholds
         return None if thresholds is None else Diagnoser(thresholds, bool(self._config.flight_recorder))

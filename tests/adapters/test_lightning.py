@@ -288,3 +288,15 @@ def test_log_dir_wins_over_the_logger(pl, tmp_path):
     assert Logged(tmp_path / "own").steps() == [0, 5, 11] and "loss" in logger and not logger.steps()
     with pytest.raises(hooklog.ConfigError, match="log_dir must be a folder"):
         HookLogCallback(log_dir=3)
+
+
+def test_configure_keeps_to_the_steps_that_the_trainer_logs(pl, folder):
+    callback, changes = HookLogCallback(strict=True), {2: {"include": "net.0"}, 4: {"every": 1}, 6: {"every": 6}}
+
+    def on_train_batch_end(self, outputs, batch, index):
+        if index in changes:
+            callback.watcher.configure(**changes[index])
+
+    fit(pl, module_of(pl, on_train_batch_end=on_train_batch_end), callback, folder, log_every_n_steps=2)
+    logged = Logged(folder)
+    assert list(logged["activations/net.0"]) == [0, 1, 3, 5, 6, 11] and list(logged["activations/net.2"]) == [0, 1]

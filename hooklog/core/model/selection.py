@@ -75,8 +75,6 @@ class Slot:
 class Selection:
     def __init__(self, model: nn.Module, config: Config) -> None:
         self.model = weakref.ref(model)
-        self._include = [Matcher(source) for source in config.include or ()]  # type: ignore[union-attr]
-        self._exclude = [Matcher(source) for source in config.exclude or ()]  # type: ignore[union-attr]
         self.members: list[Member] = []
         self.parameters: dict[str, Slot] = {}
         """The ones to record."""
@@ -87,10 +85,21 @@ class Selection:
         self._seen: list[tuple[weakref.ref[nn.Module], tuple[int, ...]]] = []
         if keras.is_layer(model):
             keras.check(model, config)
+        self._take_filters(config)
         self._check_filters(model)
         self._select(model)
         if not self.layers and not self.parameters and (self._include or self._exclude):
             raise ConfigError("include and exclude leave nothing to record. Narrow exclude, or widen include.")
+
+    def _take_filters(self, config: Config) -> None:
+        self._include = [Matcher(source) for source in config.include or ()]  # type: ignore[union-attr]
+        self._exclude = [Matcher(source) for source in config.exclude or ()]  # type: ignore[union-attr]
+
+    def configure(self, config: Config) -> None:
+        """It checks nothing: make a `Selection` with this config first."""
+        self._take_filters(config)
+        if (model := self.model()) is not None:
+            self._select(model)
 
     @property
     def layers(self) -> list[str]:

@@ -20,7 +20,8 @@ class Steps:
     first: int = 0
     counter: Callable[[], int] | None = None
     every: int | None = None
-    shift: int = 0
+    log_interval: int = 0
+    """Lightning's, which logs at steps 49, 99 and so on."""
     in_training_step: Callable[[], bool] = lambda: False
 
 

@@ -62,6 +62,11 @@ class Recorder:
         for path, loses in internals.MISSING.items():
             self._problems.warn(loses, f"this release of torch has no {path}, so {loses}.")
 
+    def configure(self, config: Config) -> None:
+        """No sample may be open."""
+        self._config, self._hooks.records_inputs = config, "inputs" in config.record
+        self._selection.configure(config)
+
     def stop(self) -> None:
         while self.captures:
             self.captures.pop().close()

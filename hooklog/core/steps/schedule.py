@@ -4,6 +4,7 @@ from collections.abc import Callable
 from time import perf_counter
 
 from hooklog.config import Config
+from hooklog.core.steps.numbering import Steps
 
 # Hooks also cost what they cannot time: PyTorch's slower call path, and a colder cache.
 _UNTIMED = 1.5
@@ -12,17 +13,24 @@ _MAX_REPLACEMENTS = 32
 
 
 class Schedule:
-    def __init__(self, config: Config, seconds_spent: Callable[[], float | None], every: int, shift: int) -> None:
-        """Step `s` is due when `s + shift` is a multiple of `every`. `seconds_spent` is None while unknown."""
-        self._config, self._seconds_spent = config, seconds_spent
-        self._every, self._shift = every, shift
-        self._period: int | None = None
+    def __init__(self, config: Config, seconds_spent: Callable[[], float | None], steps: Steps) -> None:
+        """`seconds_spent` is None while unknown."""
+        self._seconds_spent, self._steps = seconds_spent, steps
         self._replacements = 0
-        self._last_sample: float | None = None
-        self._began: tuple[float, float] | None = None
-        self.requested = False
+        self.requested = self.took_request = False
         self._extras: set[int] = set()
         self.took_extra = False
+        self.configure(config, None)
+
+    def configure(self, config: Config, last_step: int | None) -> None:
+        """For the steps after `last_step`."""
+        self._config, interval = config, self._steps.log_interval
+        self._every = self._steps.every if self._steps.every and config.every_is_default else config.every
+        # Samples move to the steps that Lightning logs, wherever that puts a loss beside each of them.
+        self._shift = int(interval > 1 and self._every % interval == 0)
+        self._period = None if last_step is None else (last_step + self._shift) // self._every
+        self._last_sample: float | None = None
+        self._began: tuple[float, float] | None = None
 
     def restart(self) -> None:
         """The next step is the first one watched."""
@@ -53,7 +61,7 @@ class Schedule:
         now = perf_counter()
         if not (self.requested or (due and self._is_rested(now) and self._is_affordable(now))):
             return False
-        self.requested, self._last_sample = False, now
+        self.took_request, self.requested, self._last_sample = self.requested, False, now
         return True
 
     def note_overflow(self, overflowed: bool) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from hooklog.config import Config
 from hooklog.core import internals
 from hooklog.core.capture.parameter_log import Targets
 from hooklog.core.guard import Guard
@@ -61,6 +62,8 @@ class Stepper:
         self._is_closed = self._is_under_way = self._is_paused = False
         self._was_requested = self._is_extra = self._is_dropping = False
         self._last_written: int | None = None
+        self._last_ended: int | None = None
+        self._change: tuple[Config, Callable[[], None]] | None = None
         self._trailed_at: tuple[int, int] | None = None
         """How far the open sample had come when the latest update went to the step before it."""
 
@@ -110,7 +113,11 @@ class Stepper:
             self._run("ending a step", self._recorder.mark_gradient)
             numbers.step, self._is_under_way = numbers.step + numbers.stride, True
             # Most steps are not sampled, and have nothing to open.
-            if not (self.is_idle and self._recorder.is_at_rest) or self._schedule.may_take(numbers.step):
+            if (
+                not (self.is_idle and self._recorder.is_at_rest)
+                or self._schedule.may_take(numbers.step)
+                or self._change
+            ):
                 self._run("attaching hooks", self._open_samples)
         self._at_boundary()
 
@@ -124,10 +131,31 @@ class Stepper:
             self._run("attaching hooks", self._open_sample)
             self._run("attaching hooks", self._listen)
 
+    def configure(self, config: Config, on_change: Callable[[], None]) -> None:
+        """From the next step that has not had a forward. In a plain loop that one may be open already."""
+        self._change = config, on_change
+        has_begun = any(sample is not None and not sample.is_empty for sample in (self._sample, self._flight))
+        if self._ends is not StepEnd.TRAINER and not (has_begun or self._recorder.has_had_a_backward()):
+            self._run("changing settings", self._reopen)
+
+    def _reopen(self) -> None:
+        self._schedule.requested |= self._sample is not None and (self._was_requested or self._schedule.took_request)
+        self._discard()
+        self._open_samples()
+        self._was_requested = True  # a forward that no hook saw may have come
+
+    def _apply_change(self) -> None:
+        if self._change is not None and not self._recorder.captures:
+            (config, on_change), self._change = self._change, None
+            self._finish_ended(listen=False)
+            self._schedule.configure(config, self._last_ended)
+            self._recorder.configure(config)
+            on_change()
+
     def go_on_from(self, step: int) -> None:
         self._run("dropping a sample", self._discard)
         self._schedule.restart()
-        self._is_under_way = False
+        self._is_under_way, self._last_ended = False, None
         self.flush()
         self.begin(step)
 
@@ -160,6 +188,7 @@ class Stepper:
     # Its samples.
 
     def _open_samples(self) -> None:
+        self._apply_change()
         step = self.numbers.step
         self._was_requested = self.has_updated = False
         is_due = self._schedule.take(step)
@@ -189,7 +218,7 @@ class Stepper:
 
     def _end(self) -> None:
         if self._is_under_way:
-            self._is_under_way = False
+            self._is_under_way, self._last_ended = False, self.numbers.step
             if self.first_ended is None:
                 self.first_ended = self.numbers.step
             if not self.is_idle:
