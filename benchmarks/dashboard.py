@@ -20,6 +20,7 @@ from serving import chromium, tensorboard
 
 METRICS = [f"activation_{figure}" for figure in ("std", "mean", "min", "max", "zeros")] + ["grad_output_norm"]
 HISTOGRAM = ([edge / 8 for edge in range(65)], [10.0] * 64)
+PARTS = {"heatmap": ".cells canvas", "gradient flow": ".flow svg", "loss": ".strip path"}
 LOADERS = {"default": "--load_fast=true", "python": "--load_fast=false"}
 ON_SCREEN = """async (part) => {
   const nextFrame = () => new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
@@ -39,6 +40,8 @@ def write_run(folder, layers, samples):
     for sample in range(samples):
         logarithms += random.normal(scale=0.05, size=len(tags))
         file.step(50 * sample, dict(zip(tags, np.exp(logarithms).tolist())))
+        for step in range(50 * sample, 50 * sample + 50):
+            file.step(step, {"overview/loss": 1 / (step + 1)})
         # TensorBoard keeps 100 histograms of a tag; more would only make the file larger.
         if sample % max(1, samples // 100) == 0:
             file.step(50 * sample, {f"activations/{name}": HISTOGRAM for name in names})
@@ -54,7 +57,7 @@ def open_tab(browser, board, screenshot):
     started = time.perf_counter()
     page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
     times = []
-    for part in (".cells canvas", ".flow svg"):
+    for part in PARTS.values():
         page.evaluate(ON_SCREEN, part)
         times.append(time.perf_counter() - started)
     if screenshot:
@@ -77,7 +80,7 @@ def main():
             board.wait_for("run", "done")
             results = [open_tab(browser, board, options.screenshot) for _ in range(options.repeats)]
     print(f"{options.layers:,} layers × {options.samples:,} samples, {options.loader} loader")
-    for part, times in zip(("heatmap", "gradient flow"), zip(*results)):
+    for part, times in zip(PARTS, zip(*results)):
         print(f"{part}: median {statistics.median(times):.2f} s, {min(times):.2f} to {max(times):.2f} s")
 
 

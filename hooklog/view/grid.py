@@ -39,25 +39,21 @@ def build_grid(figures: Figures, metric: Metric, names: list[str] | None = None)
     zeros = series(metric.sibling(metrics.ACTIVATION_STD) if is_count else None)
 
     steps = _columns(own + zeros, counts, catalog, most=2 * thinned_at if thinned_at else None)
-    values = np.full((len(names), len(steps)), np.nan)
-    states = np.zeros(values.shape, np.uint8)
-    for row, (points, count, zero) in enumerate(zip(own, counts, zeros)):
-        cells, state = values[row], states[row]
-        # Where the counts themselves were thinned, the lack of one says nothing.
-        in_doubt = np.zeros(len(steps), bool)
-        if thinned_at and len(count[0]) >= thinned_at:
-            in_doubt = (steps >= count[0][0]) & (steps <= count[0][-1])
-        clean = _locate(steps, zero[0])[0]
-        clean = clean[~in_doubt[clean]]
-        cells[clean], state[clean] = 0, PRESENT
-        columns, kept = _locate(steps, points[0])
-        cells[columns] = points[1][kept]
-        state[columns] = np.where(np.isfinite(cells[columns]), PRESENT, PRESENT | NONFINITE)
-        if not is_count:
-            state[in_doubt] = PRESENT | NONFINITE | BORROWED
-            state[_locate(steps, count[0])[0]] = PRESENT | NONFINITE
+    values, is_recorded = _as_table(steps, own)
+    # Where the counts themselves were thinned, the lack of one says nothing.
+    in_doubt = np.zeros(values.shape, bool)
+    for row, (at, _) in enumerate(counts):
+        if thinned_at and len(at) >= thinned_at:
+            in_doubt[row] = (steps >= at[0]) & (steps <= at[-1])
+    is_clean = _as_table(steps, zeros)[1] & ~in_doubt & ~is_recorded
+    values[is_clean] = 0
+    states = np.where(np.isfinite(values), np.uint8(PRESENT), np.uint8(PRESENT | NONFINITE)) * (is_recorded | is_clean)
+    if not is_count:
+        states[in_doubt] = PRESENT | NONFINITE | BORROWED
+        states[_as_table(steps, counts)[1]] = PRESENT | NONFINITE
+    for row, (points, zero) in enumerate(zip(own, zeros)):
         if thinned_at and max(len(points[0]), len(zero[0])) >= thinned_at:
-            _fill_thinned(cells, state)
+            _fill_thinned(values[row], states[row])
     return Grid(names, steps, values, states)
 
 
@@ -74,11 +70,15 @@ def _columns(series: list[Points], counts: list[Points], catalog: RunCatalog, mo
     return np.sort(steps[np.lexsort((shuffle, -priority))[:most]])
 
 
-def _locate(columns: Steps, steps: Steps) -> tuple[NDArray[np.intp], Mask]:
-    """The column of each step that has one, and which steps those are."""
-    positions = np.searchsorted(columns, steps).clip(max=len(columns) - 1)
-    kept = columns[positions] == steps
-    return positions[kept], kept
+def _as_table(columns: Steps, series: list[Points]) -> tuple[Values, Mask]:
+    """A row for each series, and which of its cells have a point."""
+    steps, values = map(np.concatenate, zip(NO_POINTS, *series))
+    rows = np.repeat(np.arange(len(series)), [len(at) for at, _ in series])
+    places = np.searchsorted(columns, steps).clip(max=len(columns) - 1)
+    kept = columns[places] == steps
+    table, has = np.full((len(series), len(columns)), np.nan), np.zeros((len(series), len(columns)), bool)
+    table[rows[kept], places[kept]], has[rows[kept], places[kept]] = values[kept], True
+    return table, has
 
 
 def _fill_thinned(values: Values, states: NDArray[np.uint8]) -> None:

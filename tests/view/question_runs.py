@@ -96,6 +96,8 @@ def write_runs(root):
     weight.until(30).close()
     rolled_back = Training(root / "rolled back", prefix="gen_", flight_recorder=2).until(4).save()
     rolled_back.until(12, nan_at=5).resume(new_watcher=False).until(10, nan_at=8).close()
+    undone = Training(root / "one step undone", flight_recorder=2).until(4).save().until(5, nan_at=4)
+    undone.resume().until(8).close()
     Training(root / "copied").until(10).close()
     (original,) = (root / "copied").iterdir()
     shutil.copy(original, f"{original}.bak")

@@ -98,7 +98,7 @@ def test_a_live_run_that_resumes_shows_only_what_went_on(page, board):
     assert [cell == NONFINITE for cell in tab.cells(3, 10)[0]] == [False] * 9 + [True]
 
 
-@pytest.mark.parametrize("name", ["rolled back", "copied", "own tags"])
+@pytest.mark.parametrize("name", ["rolled back", "one step undone", "copied", "own tags"])
 def test_the_tab_reads_a_run_as_read_does(board, name):
     run, shown = hooklog.read(board.log_dir / name), board.ask("run", run=name)
     assert shown["findings"] == [vars(finding) for finding in run.findings]

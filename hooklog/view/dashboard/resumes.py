@@ -34,8 +34,10 @@ class Resume(NamedTuple):
 
     step: int
     taken: float
-    """Figures carry the time at which they were taken, and texts the later one at which they were written."""
     written: float
+    """Figures carry the time at which they were taken, and texts the later one at which they were written."""
+    left: float = 0.0
+    """When the last point that is known to be abandoned was written."""
 
 
 def find_resumes(samples: Sequence[Timed], starts: list[Stamp], witnesses: set[Stamp], thinned_at: int) -> list[Resume]:
@@ -66,7 +68,12 @@ def find_resumes(samples: Sequence[Timed], starts: list[Stamp], witnesses: set[S
             is_restarted = any(left.time < start.time < times[at] for start in starts)
             if steps[at] < left.step + is_restarted:
                 resumes.append(Resume(int(steps[at]), times[at], times[at]))
-    return list(set(resumes))
+
+    def last_left(resume: Resume) -> float:
+        behind = [left.time for left in witnesses if left.step >= resume.step and left.time < resume.taken]
+        return max([resume.taken - _SAME_STEP_SECONDS, *behind])
+
+    return [resume._replace(left=last_left(resume)) for resume in set(resumes)]
 
 
 def _surviving(samples: Sequence[Timed]) -> tuple[Steps, Values]:
@@ -90,5 +97,5 @@ def abandoned(resumes: Iterable[Resume], owner: Owner, steps: Steps, times: Valu
         gone |= (times < resume.taken) & (steps >= owner.first_abandoned(resume.step) + is_flight)
         if is_flight:
             is_followed_by_gone = np.append(gone[1:], False)
-            gone |= (steps == resume.step) & (is_followed_by_gone | (times < resume.taken - _SAME_STEP_SECONDS))
+            gone |= (steps == resume.step) & (is_followed_by_gone | (times <= resume.left))
     return gone
