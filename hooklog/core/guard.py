@@ -1,5 +1,6 @@
 """The one door through which the training loop enters hooklog."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from time import perf_counter
@@ -56,4 +57,4 @@ class Guard:
         return depth
 
 
-_RUN = Guard.run.__code__
+_RUN = inspect.unwrap(Guard.run).__code__

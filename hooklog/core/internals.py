@@ -6,13 +6,14 @@ is lost, which every watcher turns into a warning.
 
 import contextlib
 import ctypes
+import functools
 import importlib
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -257,12 +258,29 @@ def found_inf(scaler: Any, optimizer: object) -> list[Tensor]:
 
 NO_COMPILE = "layers inside torch.compile are not recorded"
 _eval_frame = find("torch._C:_dynamo.eval_frame", NO_COMPILE)
-_set_strategy = find("torch._C:_dynamo.eval_frame.set_code_exec_strategy", NO_COMPILE)
+_set_strategy = getattr(_eval_frame, "set_code_exec_strategy", None)
+_skip_code = None if _set_strategy else find("torch._C:_dynamo.eval_frame.skip_code", NO_COMPILE)
 
 
 def never_compiled(function: Function) -> Function:
     """Dynamo may inline this function, but never compiles it, or what it calls, as a frame of its own."""
-    return _skip(function, "SKIP")
+    return _skip(function if _skip_code is None else _with_dynamo_off(function), "SKIP")
+
+
+def _with_dynamo_off(function: Function) -> Function:
+    """torch 2.6 can skip a frame, but not what it calls."""
+
+    @functools.wraps(_skip(function, "SKIP"))
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return function(*args, **kwargs)
+        prior = _eval_frame.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _eval_frame.set_eval_frame(prior)
+
+    return cast(Function, call)
 
 
 def transparent_to_dynamo(function: Function) -> Function:
@@ -274,6 +292,8 @@ def _skip(function: Function, callees: str) -> Function:
     if _set_strategy is not None and isinstance(function, FunctionType):
         actions = _eval_frame._FrameAction
         _set_strategy(function.__code__, _eval_frame._FrameExecStrategy(actions.SKIP, getattr(actions, callees)))
+    elif _skip_code is not None and isinstance(function, FunctionType):
+        _skip_code(function.__code__)
     return function
 
 

@@ -45,10 +45,12 @@ def token_for(owner: Any) -> Tensor:
 
 
 # Replaying a CUDA graph would skip the op's body, so the op must stay out of one.
-_TAGS = [tag] if (tag := getattr(torch.Tag, "cudagraph_unsafe", None)) is not None else []
+_TAGS = {"tags": [tag]} if (tag := getattr(torch.Tag, "cudagraph_unsafe", None)) is not None else {}
+# Spelt out, since torch 2.6 cannot read it from the annotations.
+_SCHEMA = "(Tensor? tensor, Tensor token, str kind, str suffix, SymInt[] placement, SymInt judged, bool begins) -> ()"
 
 
-@torch.library.custom_op("hooklog::record", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("hooklog::record", mutates_args=(), schema=_SCHEMA, **_TAGS)
 def _record(
     tensor: Tensor | None,
     token: Tensor,
@@ -121,7 +123,7 @@ def _trace() -> _Trace:
 @dynamo.run_while_tracing
 def is_wanted() -> bool:
     """An exported graph outlives the watcher. This must run for real: torch 2.9 traces `is_exporting` as True."""
-    return dynamo.RECORDS_COMPILED and not torch.compiler.is_exporting()
+    return dynamo.RECORDS_COMPILED and not dynamo.is_exporting()
 
 
 @dynamo.run_while_tracing

@@ -14,7 +14,7 @@ from typing import Any, Protocol, cast
 import torch
 from torch import nn
 
-from hooklog.core.internals import MISSING, NO_COMPILE, Function, Patch, find
+from hooklog.core.internals import MISSING, NO_COMPILE, Function, Patch, find, never_compiled, transparent_to_dynamo
 
 _eval_frame = find("torch._dynamo:eval_frame", NO_COMPILE)
 _OptimizedModule = find("torch._dynamo.eval_frame:OptimizedModule", NO_COMPILE, ())
@@ -22,6 +22,7 @@ _tracing_context = find("torch._guards:TracingContext.try_get", NO_COMPILE)
 _compile_id = find("torch._guards:CompileContext.current_compile_id", NO_COMPILE)
 _cache_entries = find("torch._C:_dynamo.eval_frame._debug_get_cache_entry_list", NO_COMPILE)
 keep_in_graph = find("torch.fx.node:has_side_effect", NO_COMPILE)
+_SETS_GUARDS_FIRST = torch.__version__ >= "2.7"
 
 
 def opaque_to_dynamo(function: Function) -> Function:
@@ -32,6 +33,11 @@ def opaque_to_dynamo(function: Function) -> Function:
 def run_while_tracing(function: Function) -> Function:
     """Dynamo calls it for real, once, and keeps the result as a constant."""
     return cast(Function, torch.compiler.assume_constant_result(function))
+
+
+def is_exporting() -> bool:
+    # In torch 2.6 the flag behind `is_compiling` is set by export alone.
+    return bool(getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)())
 
 
 def current_trace() -> Any:
@@ -67,13 +73,12 @@ _twins: dict[int, object] = {}
 """The compile ids of twins, by identity: equal ids come again after `torch.compiler.reset`."""
 
 
+@transparent_to_dynamo
 def _choose_callback(callback: Any) -> Any:
     """Dynamo calls this as a compiled call begins, before it checks any guard."""
     caller = sys._getframe(1)
     if callback is not None and not caller.f_code.co_name.startswith("__"):
-        running.add(caller)
-        for observer in _observers:
-            observer.compiled_call_begins()
+        _call_begins(caller)
     chosen = _CHOOSE_CALLBACK.stock(callback)
     if chosen is callback or _eval_frame._stance.stance != "fail_on_recompile":
         return chosen
@@ -83,6 +88,13 @@ def _choose_callback(callback: Any) -> Any:
 
     vars(compile_or_fail).update(vars(chosen))
     return compile_or_fail
+
+
+@never_compiled
+def _call_begins(caller: FrameType) -> None:
+    running.add(caller)
+    for observer in _observers:
+        observer.compiled_call_begins()
 
 
 def _has_a_counterpart(frame: Any) -> bool:
@@ -97,13 +109,20 @@ def _has_a_counterpart(frame: Any) -> bool:
     return False
 
 
+@transparent_to_dynamo
 def _restore_guards(prior: bool) -> Any:
-    """Dynamo calls this from the same frame as the call ends, and once before `_choose_callback`."""
-    if (caller := sys._getframe(1)) in running:
-        running.discard(caller)
-        for observer in _observers:
-            observer.compiled_call_ends()
+    """Dynamo calls this from the same frame as the call ends, and once before `_choose_callback` (in 2.6, after)."""
+    caller = sys._getframe(1)
+    if caller in running and (_SETS_GUARDS_FIRST or "prior_skip_guard_eval_unsafe" in caller.f_locals):
+        _call_ends(caller)
     return _RESTORE_GUARDS.stock(prior)
+
+
+@never_compiled
+def _call_ends(caller: FrameType) -> None:
+    running.discard(caller)
+    for observer in _observers:
+        observer.compiled_call_ends()
 
 
 def _count_graphs(frame: Any, entries: Any, *total: int) -> Any:

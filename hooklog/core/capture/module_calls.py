@@ -173,7 +173,7 @@ class _Marks:
 
     def _put_on(self) -> None:
         with self._lock:
-            if self.modules or torch.compiler.is_exporting():
+            if self.modules or dynamo.is_exporting():
                 return
             for watched in _listening:
                 for key, observer in watched.by_module.items():

@@ -13,12 +13,15 @@ from torch.utils.checkpoint import checkpoint
 
 import hooklog
 
+LIMIT = "recompile_limit" if torch.__version__ >= "2.7" else "cache_size_limit"
+needs_partitions = pytest.mark.skipif(torch.__version__ < "2.9", reason="this torch does not split CUDA graphs")
+
 
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
     torch.compiler.reset()
     with torch._dynamo.config.patch(
-        recompile_limit=8, accumulated_recompile_limit=256, fail_on_recompile_limit_hit=True
+        {LIMIT: 8, f"accumulated_{LIMIT}": 256, f"fail_on_{LIMIT.replace('size_', '')}_hit": True}
     ):
         yield
 
@@ -154,7 +157,7 @@ def test_a_graph_break_in_the_model(tmp_path):
 
 def test_twins_never_use_up_the_recompile_limit(tmp_path):
     sizes = [size for size in (2, 3, 4) for _ in range(2)]
-    with torch._dynamo.config.patch(recompile_limit=3):
+    with torch._dynamo.config.patch({LIMIT: 3}):
         graphs, _ = run(Net(1), whole, tmp_path, sizes=sizes, compile_options={"dynamic": False})
     assert len(graphs) == 6
 
@@ -253,6 +256,7 @@ def test_a_transformers_llama(tmp_path):
     assert_same_figures(fit(tmp_path / "compiled", True), fit(tmp_path / "eager", False))
 
 
+@needs_partitions
 def test_the_recording_op_stays_out_of_cuda_graphs():
     hooklog.watch  # noqa: B018 (loads the op)
     assert torch.Tag.cudagraph_unsafe in torch.ops.hooklog.record.default.tags
@@ -300,6 +304,7 @@ def test_forbidding_recompiles_fails_only_where_it_would_unwatched(folder, sizes
     assert list(Logged(folder)["activations/stem"]) == [0, 3, 6]
 
 
+@needs_partitions
 def test_under_cuda_graphs_no_output_is_kept_alive_to_be_recorded_last(folder, monkeypatch):
     from torch._inductor.scheduler import Scheduler
 
