@@ -2,11 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 # This environment's torch. The package itself takes a range.
 TORCH ?= 2.13.0
-TORCH_VERSIONS ?= 2.9.1 2.14.1
+# Each is a file in tests/versions.
+VERSIONS ?= oldest colab newest
 BIN := $(VENV)/bin
 PYTEST := pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test lint browser bench gpu-check test-torch-versions
+.PHONY: demo test lint browser bench gpu-check test-versions
 
 demo: $(VENV)/.has-demo
 	$(BIN)/hooklog demo
@@ -30,14 +31,9 @@ bench: $(VENV)/.has-dev $(VENV)/.has-peers
 gpu-check:
 	@$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
-# Each environment takes a few GB, and is removed afterwards.
-test-torch-versions: browser
-	@set -e; for version in $(TORCH_VERSIONS); do \
-		scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
-		$(MAKE) VENV=$$scratch TORCH=$$version $$scratch/.has-dev; \
-		$$scratch/bin/$(PYTEST); \
-		rm -rf "$$scratch"; \
-	done
+# ARGS go to pytest. The browser's tests need `make browser` first.
+test-versions:
+	@status=0; for name in $(VERSIONS); do sh tests/versions/run.sh $$name $(ARGS) || status=1; done; exit $$status
 
 $(VENV)/.has-torch:
 	$(PYTHON) -m venv $(VENV)
