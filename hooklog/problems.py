@@ -30,7 +30,8 @@ class Problems:
 
     def fail(self, doing: str, error: BaseException, outcome: str = "What it affects is left out.") -> None:
         """Report a failure of hooklog's own: a warning, or under `strict` an error at the next delivery."""
-        cause = (doing, type(error))
+        # What is not supported is one cause, wherever it is met.
+        cause = str(error) if isinstance(error, NotImplementedError) else (doing, type(error))
         if not self.strict:
             self.warn(cause, f"{_describe(doing, error)} {outcome} Training goes on; strict=True would raise this.")
         elif cause not in self._causes:

@@ -7,7 +7,7 @@ import sys
 import pytest
 from support import ROOT, python_path, run_python
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is made for Linux")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="Triton is made for Linux")]
 
 
 def gpu_check(arguments):

@@ -10,7 +10,7 @@ from support import TESTS, Logged, assert_same_figures, check_statistics, mlp, r
 
 import hooklog
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is made for Linux")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="Triton is made for Linux")]
 INTERPRETED = {"HOOKLOG_KERNELS": "triton", "TRITON_INTERPRET": "1"}
 
 
