@@ -20,7 +20,7 @@ include: null
 # Leave out these modules and all inside them. It wins over include.
 exclude: null
 
-# Any of activations, gradients, inputs, gradient_histograms, weights and updates.
+# Any of activations, gradients, inputs, gradient_histograms, weights, updates, attention and routing.
 record: [activations, gradients]
 
 # Values drawn for each histogram. null uses them all.

@@ -3,6 +3,9 @@
 
 every: 100
 
+# Attention logits and entropy in each block, and the load on its experts if it has any.
+record: [activations, gradients, attention, routing]
+
 # Each filter must match a layer, so names that differ between models share one regular expression.
 include:
   # The residual stream after each block, and what attention and the MLP add to it.

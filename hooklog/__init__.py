@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from hooklog.errors import ConfigError, HookLogError, HookLogWarning, RunError
 from hooklog.schema.documents import Finding
-from hooklog.taps import tap
+from hooklog.taps import tap, tap_attention
 from hooklog.version import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ __all__ = [
     "diff",
     "read",
     "tap",
+    "tap_attention",
     "watch",
 ]
 

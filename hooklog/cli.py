@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from hooklog.demo import KINDS
 from hooklog.errors import ConfigError, HookLogWarning, RunError
-from hooklog.schema.documents import KINDS
 from hooklog.version import VERSION
 
 if TYPE_CHECKING:

@@ -1,12 +1,13 @@
 """`tap`, kept free of torch so that a model can call it whether or not anything watches."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Tapped = TypeVar("Tapped")
 
 # Set only while a step is recorded. torch.compile guards on it, so other steps run a graph with no tap in it.
 route: Callable[[str, object], None] | None = None
+attention_route: Callable[..., None] | None = None
 
 
 def tap(name: str, tensor: Tapped) -> Tapped:
@@ -17,3 +18,21 @@ def tap(name: str, tensor: Tapped) -> Tapped:
     if route is not None:
         route(name, tensor)
     return tensor
+
+
+def tap_attention(
+    query: Any,
+    key: Any,
+    *,
+    attn_mask: Any = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+) -> None:
+    """Hand over an attention that hooklog cannot see, from inside the module that runs it.
+
+    `query` and `key` are shaped (batch, heads, tokens, features), and the options are those of
+    `scaled_dot_product_attention`. With `window`, a query sees only that many keys, ending at its own.
+    """
+    if route is not None and attention_route is not None:
+        attention_route(query, key, attn_mask, is_causal, scale, window)

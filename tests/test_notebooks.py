@@ -18,7 +18,7 @@ from support import ROOT
 import hooklog
 
 NOTEBOOKS = ROOT / "notebooks"
-NAMES = ["1-one-line", "2-lightning", "3-sick-network", "4-which-gradient"]
+NAMES = ["1-one-line", "2-lightning", "3-sick-network", "4-which-gradient", "5-qk-norm"]
 
 
 def load(name):
@@ -136,3 +136,13 @@ def test_which_gradient():
     assert in_place == copying and in_place[1][0] / in_place[1][1] == pytest.approx(0.5**0.5, rel=0.1)
     assert unscaled / scaled == pytest.approx(32, rel=1e-3)
     assert "grad_output_norm/scores" in tags and "grad_output_norm/top_weight" not in tags
+
+
+@pytest.mark.slow
+def test_qk_norm():
+    with executed("5-qk-norm") as (_, evaluate):
+        found = evaluate("[[[finding.kind, finding.layer] for finding in run.findings] for run in runs.values()]")
+        logits = evaluate("[max(run.scalars('attention_max_logit/attn.0').values()) for run in runs.values()]")
+        entropies = evaluate("[run.scalars('attention_entropy/attn.0')[300] for run in runs.values()]")
+    assert found == [[["attention_collapse", "attn.0"]], []]
+    assert logits[0] > 400 and logits[1] <= 4 and entropies[0] < 0.1 and entropies[1] > 0.5

@@ -11,7 +11,7 @@ from hooklog.errors import ConfigError
 
 Filter = str | type | Callable[[str, Any], bool]
 
-RECORDS = ("activations", "gradients", "inputs", "gradient_histograms", "weights", "updates")
+RECORDS = ("activations", "gradients", "inputs", "gradient_histograms", "weights", "updates", "attention", "routing")
 TRACKERS = ("wandb", "mlflow")
 MAX_FILTERS = 20_000
 

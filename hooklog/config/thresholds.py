@@ -35,6 +35,12 @@ class Thresholds:
     fp16_limit: float = field(default=0.5, metadata=_SHARE)
     """Share of the largest float16 value that a float16 output may reach."""
 
+    attention_logit: float = field(default=100.0, metadata=_FACTOR)
+    """Size of an attention logit, once the entropy has collapsed. Otherwise ten times this."""
+
+    starved_experts: float = field(default=0.5, metadata=_SHARE)
+    """Share of a router's experts that get under a tenth of an even load."""
+
     patience: int = field(default=2, metadata={"check": checks.whole(1)})
     """Samples in a row before `no_gradient` and `not_updated` are reported."""
 

@@ -27,9 +27,12 @@ class Guard:
         try:
             if self.is_shut:
                 return None
-            if internals.dispatch_modes() or internals.function_modes():
+            if internals.dispatch_modes():
                 # Selective checkpointing would replay one of our ops as the model's own, and corrupt gradients.
                 with internals.without_function_modes(), internals.without_dispatch_modes():
+                    return work(*arguments)
+            if internals.function_modes():
+                with internals.without_function_modes():
                     return work(*arguments)
             return work(*arguments)
         except Exception as error:

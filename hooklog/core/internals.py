@@ -136,8 +136,25 @@ without_dispatch_modes = find("torch.utils._python_dispatch:_disable_current_mod
 _FUNCTION_MODES = "a torch function mode sees hooklog's operations"
 function_modes: Callable[[], int] = find("torch._C:_len_torch_function_stack", _FUNCTION_MODES, lambda: 0)
 without_function_modes = find("torch._C:DisableTorchFunction", _FUNCTION_MODES, contextlib.nullcontext)
+_NO_OPERATIONS = "attention and routing are not recorded"
+function_mode_stack: Callable[[], list[Any]] = find(
+    "torch.overrides:_get_current_function_mode_stack", _NO_OPERATIONS, list
+)
+_pop_mode, _push_mode = (find(f"torch.overrides:{name}", _NO_OPERATIONS) for name in ("_pop_mode", "_push_mode"))
+SEES_OPERATIONS = _NO_OPERATIONS not in MISSING.values()
+is_surely: Callable[[Any], bool] = find(
+    "torch.fx.experimental.symbolic_shapes:statically_known_true", _NO_OPERATIONS, bool
+)
+"""Whether a condition on sizes holds, with no guard added where they are symbolic."""
 _FakeTensor = find("torch._subclasses.fake_tensor:FakeTensor", "fake tensors may cause warnings", ())
 _HAS_CUDA: bool = torch.backends.cuda.is_built()
+
+
+def set_function_modes(modes: Sequence[Any]) -> None:
+    for _ in function_mode_stack():
+        _pop_mode()
+    for mode in modes:
+        _push_mode(mode)
 
 
 def is_capturing() -> bool:

@@ -10,8 +10,13 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 
 from hooklog.errors import ConfigError
-from hooklog.schema.documents import KINDS, Finding
+from hooklog.schema.documents import Finding
 
+# Those that `faults` can plant in a CNN. That module needs torch, and the command's help does not.
+KINDS = (
+    "nonfinite", "dead_units", "saturation", "vanishing_gradient", "exploding_gradient", "exploding_activation",
+    "no_gradient", "not_updated",
+)  # fmt: skip
 _STEPS = 400
 _FAILED = 2
 

@@ -13,6 +13,8 @@ _CAN_CAUSE = {
     "dead_units": {"dead_units", "exploding_activation"} | _BACKWARD,
     "saturation": _FORWARD | _BACKWARD,
     "vanishing_gradient": {"vanishing_gradient", "no_gradient"},
+    "attention_collapse": {"attention_collapse", "vanishing_gradient", "exploding_gradient"},
+    "router_collapse": {"router_collapse"},
     "no_gradient": {"vanishing_gradient", "no_gradient"},
 }
 

@@ -2,11 +2,13 @@
 
 from hooklog.config import Thresholds
 from hooklog.findings import nonfinite
+from hooklog.findings.attention_collapse import AttentionCollapse
 from hooklog.findings.causes import Causes
 from hooklog.findings.dead_units import DeadUnits
 from hooklog.findings.exploding_activations import ExplodingActivations
 from hooklog.findings.exploding_gradients import ExplodingGradients
 from hooklog.findings.parameters import NoGradient, NotUpdated, ZeroGradient
+from hooklog.findings.router_collapse import RouterCollapse
 from hooklog.findings.saturation import Saturation
 from hooklog.findings.trace import Rule, Symptom, Trace
 from hooklog.findings.vanishing_gradients import VanishingGradients
@@ -14,7 +16,16 @@ from hooklog.schema.documents import Finding
 from hooklog.stats.records import Report
 
 # One of their symptoms may follow from another.
-_RULES_ON_FIGURES = (DeadUnits, Saturation, ExplodingActivations, ExplodingGradients, VanishingGradients, ZeroGradient)
+_RULES_ON_FIGURES = (
+    DeadUnits,
+    Saturation,
+    ExplodingActivations,
+    ExplodingGradients,
+    VanishingGradients,
+    ZeroGradient,
+    AttentionCollapse,
+    RouterCollapse,
+)
 # Each of their symptoms is a mistake in the code, and is given once.
 _RULES_ON_WIRING = (NoGradient, NotUpdated)
 

@@ -20,6 +20,9 @@ class Source(Enum):
     OUTPUT_GRADIENT = "output_gradient"
     INPUT_GRADIENT = "input_gradient"
     UNREAD_OUTPUT = "unread_output"
+    # Operations inside a layer. Each is reduced on the spot to the one reading that its channel takes.
+    ATTENTION = "attention"
+    ROUTING = "routing"
     # Parameters are read many at once, so these do not pass through `Probe.measure`.
     WEIGHT = "weight"
     UPDATE = "update"

@@ -6,18 +6,31 @@ from typing import Any
 
 from hooklog.config import Config
 from hooklog.probes.activations import Activations
+from hooklog.probes.attention import Attention
 from hooklog.probes.dead_units import UnitActivity
 from hooklog.probes.gradient_histograms import GradientHistograms
 from hooklog.probes.gradients import Gradients
 from hooklog.probes.inputs import Inputs, ModelInput
 from hooklog.probes.probe import Probe, Source
+from hooklog.probes.routing import Routing
 from hooklog.probes.updates import Updates
 from hooklog.probes.weights import Weights
 from hooklog.stats.ledger import Channel
 from hooklog.stats.records import Report
 
 # In the order in which a `Reader` wants to be asked: units, values, norms.
-PROBES = (UnitActivity, Activations, Inputs, ModelInput, GradientHistograms, Gradients, Weights, Updates)
+PROBES = (
+    UnitActivity,
+    Activations,
+    Inputs,
+    ModelInput,
+    GradientHistograms,
+    Gradients,
+    Weights,
+    Updates,
+    Attention,
+    Routing,
+)
 
 
 class Probes:

@@ -51,6 +51,13 @@ KIND_TABLE = {
     "not_updated": FindingKind(
         "A parameter has a gradient and belongs to no optimizer.", (metrics.UPDATE_RATIO, metrics.GRAD_NORM)
     ),
+    "attention_collapse": FindingKind(
+        "An attention's logits have grown until its weights are one-hot, or to a size at which runs diverge.",
+        (metrics.ATTENTION_MAX_LOGIT, metrics.ATTENTION_ENTROPY),
+    ),
+    "router_collapse": FindingKind(
+        "A router has come to starve most of its experts.", (metrics.ROUTER_IDLE_EXPERTS, metrics.ROUTER_MAX_LOAD)
+    ),
 }
 KINDS = tuple(KIND_TABLE)
 

@@ -109,6 +109,24 @@ WEIGHT_NORM = _row(Metric(
 UPDATE_RATIO = _row(Metric(
     "update_ratio", "Update ratio", "parameter", "magnitude", _UPDATE, "updates",
     "The norm of the step's update over the norm of the parameter.", "update"))
+ATTENTION_MAX_LOGIT = _row(Metric(
+    "attention_max_logit", "Attention max logit", "layer", "magnitude", _FORWARD, "attention",
+    "The greatest scaled attention logit that the mask lets through.", "max logit"))
+ATTENTION_ENTROPY = _row(Metric(
+    "attention_entropy", "Attention entropy", "layer", "magnitude", _FORWARD, "attention",
+    "The mean entropy of a query's attention weights, in nats.", "entropy"))
+ATTENTION_MIN_HEAD_ENTROPY = _row(Metric(
+    "attention_min_head_entropy", "Attention entropy, least head", "layer", "magnitude", _FORWARD, "attention",
+    "The mean entropy of a query's attention weights in the head where it is least.", "least head"))
+ROUTER_MAX_LOAD = _row(Metric(
+    "router_max_load", "Busiest expert's load", "layer", "share", _FORWARD, "routing",
+    "The busiest expert's share of the step's assignments.", "max load"))
+ROUTER_IDLE_EXPERTS = _row(Metric(
+    "router_idle_experts", "Idle experts", "layer", "share", _FORWARD, "routing",
+    "The share of experts that got no token in the step.", "idle"))
+ROUTER_ENTROPY = _row(Metric(
+    "router_entropy", "Router entropy", "layer", "magnitude", _FORWARD, "routing",
+    "The mean entropy of the gate's shares for a token, in nats.", "gate entropy"))
 FLIGHT_ACTIVATION_NORM = _row(Metric(
     "flight_activation_norm", "Activation norm (flight recorder)", "layer", "magnitude", _FORWARD, None,
     "The norm of the layer's output, at each step up to one that went wrong.", when="incident"))
@@ -124,6 +142,9 @@ INPUTS = _row(Metric(
 GRAD_OUTPUTS = _row(Metric(
     "grad_outputs", "Output gradients", "layer", "histogram", _BACKWARD, "gradient_histograms",
     "The values of the gradient at the layer's output."))
+ROUTER_LOAD = _row(Metric(
+    "router_load", "Load by expert", "layer", "histogram", _FORWARD, "routing",
+    "The step's assignments, with a bucket for each expert."))
 WEIGHTS = _row(Metric(
     "weights", "Weights", "parameter", "histogram", _UPDATE, "weights",
     "The values of the parameter before the step's update."))

@@ -74,6 +74,10 @@ def fit_all(summaries: Sequence[Summary], bins: int, fold: bool) -> list[Histogr
     for position, summary in enumerate(summaries):
         if not summary.has_statistics:
             continue
+        if summary.counts is not None:
+            rights = np.arange(len(summary.counts)) + 0.5
+            fitted[position] = Histogram(-0.5, rights[-1], _packed(rights), _packed(summary.counts))
+            continue
         if summary.low == summary.high:
             limits, counts = map(_packed, (summary.low, summary.size - summary.nonfinite))
             fitted[position] = Histogram(summary.low, summary.high, limits, counts)

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from hooklog.stats import estimates, summary
-from hooklog.stats.readings import Norm, RowFigures, ScaledNorm, Units, Values, host
+from hooklog.stats.readings import Data, Norm, RowFigures, ScaledNorm, Units, Values, host
 from hooklog.stats.summary import Array, Summary
 
 Figure = TypeVar("Figure")
@@ -103,6 +103,26 @@ def _thinned(values: Summary, most: int) -> Summary:
     return values if values.draw.size <= most else replace(values, draw=summary.redraw([values], most))
 
 
+def _arrays(readings: Sequence[Data]) -> list[Array]:
+    return [host(reading).astype(np.float64) for reading in readings]
+
+
+def _stacked(parts: Sequence[Array]) -> Array:
+    """Padded with zeros, since one module may run attentions or routers of several sizes."""
+    stacked = np.zeros((len(parts), *np.max([part.shape for part in parts], axis=0)))
+    for padded, part in zip(stacked, parts):
+        padded[..., : part.shape[-1]] = part
+    return stacked
+
+
+def _pool_heads(parts: Sequence[Array], most: int | None) -> Array:
+    """Each has rows of the greatest logit, the sum of entropies and the number of queries, and a column for a head."""
+    peaks, sums, queries = _stacked(parts).swapaxes(0, 1)
+    return np.stack([peaks.max(0, initial=-np.inf, where=queries > 0), sums.sum(0), queries.sum(0)])
+
+
+HEADS: Accumulator[Array] = Accumulator(_arrays, _pool_heads)
+TOTALS: Accumulator[Array] = Accumulator(_arrays, lambda parts, _: _stacked(parts).sum(0))
 VALUES: Accumulator[Summary] = Accumulator(_summarize, summary.pool, Summary.divided, _thinned)
 NORM: Accumulator[float] = Accumulator(norms_of, pool_norms, truediv)
 UNITS: Accumulator[Array] = Accumulator(_units_on, _pool_units)

@@ -32,6 +32,8 @@ class Summary:
     """Holds NaN or +inf. A mask holds only -inf."""
     zeros: float | None = None
     """`share_of_zeros`, where it came free with the draw."""
+    counts: Array | None = None
+    """How many values equal 0, 1, 2 and so on, where they are no others. Each number then has its own bucket."""
 
     @property
     def has_statistics(self) -> bool:
@@ -80,6 +82,15 @@ def describe(values: Array) -> Summary:
     np.ldexp(finite, -exponent, out=finite)
     mean, std = math.ldexp(finite.mean(), exponent), math.ldexp(finite.std(), exponent)
     return Summary(values.size, values, low, high, mean, std, nonfinite, poisoned)
+
+
+def of_counts(counts: Array) -> Summary:
+    numbers, size = np.arange(len(counts)), int(counts.sum())
+    drawn = min(size, _BATCH_VALUES // 8)
+    draw = counts.cumsum().searchsorted((np.arange(drawn) + 0.5) * size / drawn).astype(np.float32)
+    mean, used = float(numbers @ counts) / size, np.flatnonzero(counts)
+    std = math.sqrt((numbers - mean) ** 2 @ counts / size)
+    return Summary(size, draw, float(used[0]), float(used[-1]), mean, std, counts=counts)
 
 
 def describe_all(arrays: Sequence[Array]) -> list[Summary]:

@@ -96,6 +96,7 @@ def test_large_transformer_records_the_residual_stream_and_what_is_added_to_it(b
     assert watcher.layers == layers
     assert logged.steps() == [99, 100]
     assert logged.names("activations") == logged.names("grad_output_norm") == set(layers)
+    assert logged.names("attention_max_logit") == {name for name in layers if name.endswith("attn")}
     assert logged.names("grad_norm") == {name for name, _ in model.named_parameters()} - {"lm_head.weight"}
 
 

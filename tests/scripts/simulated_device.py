@@ -255,6 +255,29 @@ def traffic(folder):
     }
 
 
+def insides(folder):
+    """Attention, fused and by hand, on more queries than are drawn, and a router."""
+
+    class Inside(nn.Module):
+        def __init__(self, move):
+            super().__init__()
+            self.gate, self.experts = nn.Parameter(move(torch.randn(4, 8))), nn.Parameter(move(torch.randn(4, 8, 8)))
+
+        def forward(self, x):
+            hooklog.tap_attention(x, x, window=9)
+            x = ((x @ x.mT).softmax(-1) @ x).flatten(0, 2)
+            return x[:, None, None] @ self.experts[nn.functional.linear(x, self.gate).topk(2).indices]
+
+    for name, move in (("host", lambda tensor: tensor), ("device", OnDevice)):
+        torch.manual_seed(0)
+        model, options = Inside(move), {"record": ["attention", "routing"], "manual_step": True, "strict": True}
+        with hooklog.watch(model, f"{folder}/{name}", **options) as watcher:
+            model(move(torch.randn(2, 3, 70, 8)))
+            watcher.step()
+            waits = list(NOTES["waits"])
+    return waits
+
+
 def hang(folder):
     """The device stops after step 1, and the copy of that step lands while `close` waits."""
     model = build(OnDevice)

@@ -1,5 +1,6 @@
 """What the hooks tell a sample: a `Call` from eager code, an `Event` from inside a compiled graph."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +11,7 @@ from hooklog.core.capture.outputs import inputs_of, named_tensors
 from hooklog.core.capture.passes import Verdict
 from hooklog.probes.probe import Source
 from hooklog.stats.ledger import Placement
+from hooklog.stats.readings import Data
 from hooklog.stats.records import Layer
 
 GRADIENT_OF = {Source.OUTPUT: Source.OUTPUT_GRADIENT, Source.INPUT: Source.INPUT_GRADIENT}
@@ -26,6 +28,7 @@ class Call:
     kwargs: dict[str, Any]
     output: Any = None
     pre_hook: RemovableHandle | None = None
+    has_scope: bool = False
 
     def inputs(self) -> list[Tensor]:
         return inputs_of(self.args, self.kwargs)
@@ -46,9 +49,16 @@ class Event(NamedTuple):
 
 
 class CallListener(Protocol):
+    records_operations: bool
+
     @property
     def is_running(self) -> bool: ...
+    @property
+    def may_record(self) -> bool: ...
     def has_seen(self, name: str) -> bool: ...
     def enter(self, call: Call) -> None: ...
     def leave(self, call: Call, outputs: list[tuple[str, Tensor]]) -> None: ...
     def compiled(self, event: Event) -> None: ...
+    def operation(
+        self, kind: Source, layer: Layer, has_output: bool, read: Callable[[], Data | None], judged: Verdict | None
+    ) -> None: ...

@@ -44,13 +44,17 @@ def token_for(owner: Any) -> Tensor:
         return torch.tensor(number, device="cpu")
 
 
+def owner_of(token: Tensor) -> Any:
+    return _receivers.get(int(token))
+
+
 # Replaying a CUDA graph would skip the op's body, so the op must stay out of one.
-_TAGS = {"tags": [tag]} if (tag := getattr(torch.Tag, "cudagraph_unsafe", None)) is not None else {}
+OUTSIDE_CUDA_GRAPHS = {"tags": [tag]} if (tag := getattr(torch.Tag, "cudagraph_unsafe", None)) is not None else {}
 # Spelt out, since torch 2.6 cannot read it from the annotations.
 _SCHEMA = "(Tensor? tensor, Tensor token, str kind, str suffix, SymInt[] placement, SymInt judged, bool begins) -> ()"
 
 
-@torch.library.custom_op("hooklog::record", mutates_args=(), schema=_SCHEMA, **_TAGS)
+@torch.library.custom_op("hooklog::record", mutates_args=(), schema=_SCHEMA, **OUTSIDE_CUDA_GRAPHS)
 def _record(
     tensor: Tensor | None,
     token: Tensor,
@@ -60,7 +64,7 @@ def _record(
     judged: int,
     begins: bool,
 ) -> None:
-    owner = _receivers.get(int(token))
+    owner = owner_of(token)
     if owner is not None:
         owner.from_graph(
             Source(kind), suffix, tensor, Placement(*placement) if placement else None, Verdict(judged), begins
@@ -144,7 +148,7 @@ def leave() -> bool:
 
 
 @dynamo.run_while_tracing
-def _verdict() -> int:
+def current_verdict() -> int:
     return int(_trace().verdict)
 
 
@@ -157,7 +161,7 @@ def _begins_pass() -> bool:
 
 def observe(tensor: Tensor, inputs: Sequence[Tensor], token: Tensor, kind: str, suffix: str) -> None:
     """Dynamo traces this, between `enter` and `leave`."""
-    _observe(tensor, inputs, token, kind, suffix, _verdict(), _begins_pass())
+    _observe(tensor, inputs, token, kind, suffix, current_verdict(), _begins_pass())
 
 
 def note_unread_output(token: Tensor) -> None:

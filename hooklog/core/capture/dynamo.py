@@ -55,6 +55,10 @@ def called_directly(wrapper: nn.Module, call: object) -> nn.Module:
     return wrapper
 
 
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return vars(module).get("_compiled_call_impl") is not None
+
+
 # Compiled calls.
 
 
@@ -71,6 +75,11 @@ running: set[FrameType] = set()
 """The calls of compiled functions that are under way, on any thread."""
 _twins: dict[int, object] = {}
 """The compile ids of twins, by identity: equal ids come again after `torch.compiler.reset`."""
+
+
+def is_running_code_of(module: str) -> bool:
+    """Whether a compiled function from this Python module is under way."""
+    return any(getattr(frame.f_locals.get("fn"), "__module__", "") == module for frame in tuple(running))
 
 
 @transparent_to_dynamo
@@ -181,6 +190,10 @@ def note_twin(op: object) -> None:
     compile_id = _compile_id()
     _twins[id(compile_id)] = compile_id
     _keep_in_place(op)
+
+
+def traces_a_twin() -> bool:
+    return id(_compile_id()) in _twins
 
 
 @cache

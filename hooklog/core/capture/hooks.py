@@ -1,6 +1,7 @@
 """Pass the calls of a model's modules on to the samples that listen."""
 
 import threading
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -8,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from hooklog.core import internals
-from hooklog.core.capture import compiled, module_calls
+from hooklog.core.capture import compiled, graph_operations, module_calls, sites
 from hooklog.core.capture.calls import Call, CallListener, Event
+from hooklog.core.capture.operations import Operations
 from hooklog.core.capture.outputs import MAX_DEPTH, MAX_TENSORS, hides_tensors, inputs_of, named_tensors
 from hooklog.core.capture.passes import Verdict
 from hooklog.core.guard import Guard
 from hooklog.core.model.selection import Member, Selection
+from hooklog.core.reduce.measure import Measure
 from hooklog.probes.probe import Source
 from hooklog.stats.ledger import Placement
 from hooklog.stats.records import Layer
@@ -39,6 +42,7 @@ _UNREAD = (
 
 class Hooks:
     def __init__(self, selection: Selection, guard: Guard, records_inputs: bool) -> None:
+        self.operations: Operations | None = None
         self.selection, self.guard, self.records_inputs = selection, guard, records_inputs
         self.listeners: tuple[CallListener, ...] = ()
         self.by_module: dict[int, ModuleHook] = {}
@@ -47,6 +51,15 @@ class Hooks:
         """Those that the model's structure does not give: taps, and keys of outputs."""
         self._samples_with_new_names, self._has_new_names = 0, False
         self.attached = self.may_have_changed = self._looked_without_gradients = False
+
+    def look_inside(self, record: Collection[str], measure: Measure) -> None:
+        """For attention and routing, if `record` has them. Modules take it up when they are next selected."""
+        if self.operations is not None:
+            graph_operations.close_for(self.operations)
+        self.operations = None
+        if internals.SEES_OPERATIONS and ("attention" in record or "routing" in record):
+            self.operations = Operations(record, measure, self.guard, lambda: self.listeners)
+            graph_operations.open_for(self.operations)
 
     def attach(self) -> None:
         selection = self.selection
@@ -135,6 +148,8 @@ class ModuleHook:
         self._records_input = member.recorded and hooks.records_inputs
         self._is_root = member.module() is hooks.selection.model()
         self._token = compiled.token_for(self)
+        self.member, self.operations = member, hooks.operations
+        self._sees_operations, self._expects = hooks.operations is not None, sites.expectation(member.layer.class_name)
 
     def begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         # The result of another method than `forward` is no output of the layer.
@@ -146,6 +161,8 @@ class ModuleHook:
             call.pre_hook = module.register_forward_pre_hook(hook, with_kwargs=True)
         elif self._encloses or self._records_input:
             self._run("recording a layer's input", self._hooks.enter, call)
+        if self.operations is not None:
+            call.has_scope = self.operations.enter(self.member, module)
         return call
 
     @internals.never_compiled
@@ -156,6 +173,8 @@ class ModuleHook:
             self._run("recording a layer's input", self._hooks.enter, call)
 
     def end(self, call: Call) -> None:
+        if call.has_scope and self.operations is not None:
+            self.operations.leave(call.output is not None)
         if call.pre_hook is not None:
             call.pre_hook.remove()
         self._run("recording a layer's output", self._hooks.leave, call)
@@ -167,6 +186,8 @@ class ModuleHook:
             for tensor in inputs_of(args, kwargs):
                 if tensor.is_floating_point():
                     compiled.observe(tensor, [], self._token, "model_input", "")
+        if self._sees_operations and self._encloses:
+            graph_operations.call_begins(self._token, self._expects, compiled.current_verdict())
         if self._records_input:
             for tensor in [given for given in inputs_of(args, kwargs) if given.dtype is not torch.bool][:1]:
                 compiled.observe(tensor, [], self._token, "input", "")
@@ -174,6 +195,8 @@ class ModuleHook:
     def trace_end(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         if not compiled.is_wanted():
             return
+        if self._sees_operations and self._encloses:
+            graph_operations.call_ends()
         if self._recorded:
             inputs, outputs = inputs_of(args, kwargs), named_tensors(output)[0]
             for suffix, tensor in outputs:

@@ -22,7 +22,7 @@ from hooklog.core.reduce.measure import Measure
 from hooklog.probes.probe import Source
 from hooklog.probes.registry import Probes
 from hooklog.stats.ledger import Channel, Ledger, Placement
-from hooklog.stats.readings import Reader
+from hooklog.stats.readings import Data, Reader
 from hooklog.stats.records import Layer, Output
 
 _FOLD_AFTER = 256
@@ -58,6 +58,7 @@ class LayerLog:
         self._probes, self._reading, self._backwards, self.passes = probes, measure, backwards, passes
         self.guarded, self._problems, self._kernel_reader = guard.run, guard.problems, measure.kernel_reader
         self._wants_inputs, self._wants_gradients = probes.want(Source.INPUT), probes.want(Source.OUTPUT_GRADIENT)
+        self.records_operations = probes.want(Source.ATTENTION) or probes.want(Source.ROUTING)
         self.kept = passes.kept
         self.incomplete: set[tuple[Channel[Any], str]] = set()
         self._open = True
@@ -73,6 +74,11 @@ class LayerLog:
     @property
     def is_running(self) -> bool:
         return self.passes.is_running
+
+    @property
+    def may_record(self) -> bool:
+        """False where the pass that this thread is in is known to be left out."""
+        return self.passes.stack.current is not None or internals.backward_id() != -1
 
     def has_seen(self, name: str) -> bool:
         return name in self.kept.outputs or (Source.OUTPUT, name) in self._deferred or self.passes.has_tentative
@@ -140,6 +146,10 @@ class LayerLog:
             self._await_gradient(_Site(self, kind, name, origin, task), tensor, inputs)
 
     def _see_in_backward(self, kind: Source, name: str, layer: Layer, tensor: Tensor, place: Placement | None) -> None:
+        if self._is_new_in_backward(kind, name):
+            self._measure(kind, self.kept, name, tensor, place, layer)
+
+    def _is_new_in_backward(self, kind: Source, name: str) -> bool:
         """A checkpoint runs a forward again. GradCache runs one for the first time with gradients."""
         self._backwards.join()
         task, earlier = internals.backward_id(), self._ran_in.get((kind, name))
@@ -147,9 +157,35 @@ class LayerLog:
             self._deferred[kind, name] -= 1
             task = -1
         elif kind is Source.MODEL_INPUT or earlier == -1 or (earlier != task and self._backwards.is_running(earlier)):
-            return
+            return False
         self._ran_in[kind, name] = task
-        self._measure(kind, self.kept, name, tensor, place, layer)
+        return True
+
+    def operation(
+        self, kind: Source, layer: Layer, has_output: bool, read: Callable[[], Data | None], judged: Verdict | None
+    ) -> None:
+        """Attention or routing inside a layer. `judged` comes from a compiled graph."""
+        name, stack = layer.name, self.passes.stack
+        if not (self._probes.want(kind) and self.measures_calls):
+            return
+        if internals.backward_id() != -1:
+            origin = self.kept if self._is_new_in_backward(kind, name) else None
+        elif (origin := stack.current if judged is None else self.passes.of_graph(judged, False)) is None:
+            self._deferred[kind, name] += stack.will_recompute
+        else:
+            self._ran_in[kind, name] = -1
+        try:
+            if origin is None or (reading := read()) is None:
+                return
+        except Exception as error:
+            self._mark_incomplete(kind, name)
+            return self._problems.fail_now(f"measuring {kind.value}", error, subject=name)
+        with self._lock:
+            if not has_output:  # it needs a place in the list of layers all the same
+                origin.outputs.setdefault(name, Output(layer, (), ""))
+            for channel in self._probes.channels[kind]:
+                origin.ledger.add(channel, name, [reading])
+        self.keep_small(origin.ledger)
 
     def _await_gradient(self, site: _Site, tensor: Tensor, inputs: Inputs) -> None:
         if not (tensor.requires_grad and internals.SEES_BACKWARD):

@@ -50,6 +50,8 @@ class Member:
     layer: Layer
     recorded: bool
     encloses: bool
+    is_included: bool
+    """The filters take in what is inside it."""
 
 
 @dataclass(slots=True)
@@ -178,7 +180,8 @@ class Selection:
             elif id(module) not in members or (recorded and not members[id(module)].recorded):
                 encloses = module is model or not (roles.is_stock_leaf(module) or _is_table(module))
                 if recorded or encloses:
-                    members[id(module)] = Member(reference, roles.describe(name or ROOT, module), recorded, encloses)
+                    layer, is_included = roles.describe(name or ROOT, module), included[name] and not excluded[name]
+                    members[id(module)] = Member(reference, layer, recorded, encloses, is_included)
             holder = module
             if keras.is_layer(module):
                 holder = tables[name] = keras.table_of(module) or tables.get(parent_name, module)

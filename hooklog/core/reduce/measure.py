@@ -61,6 +61,13 @@ class Measure:
         self._transfer.land()
         ledger.fold(self._most)
 
+    def rows(self, matrices: Tensor, most: int) -> Tensor:
+        """The places of all their rows, or of `most` that are spread over them."""
+        length = matrices.shape[-2]
+        if length <= most:
+            return torch.arange(length, device=matrices.device)
+        return self._draws.places(length, matrices.device, most, 0, self._transfer.stream_of(matrices))
+
     def is_small(self, tensor: Tensor) -> bool:
         return layouts.is_dense(tensor) and 0 < tensor.numel() <= self._small
 

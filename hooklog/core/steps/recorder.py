@@ -59,18 +59,21 @@ class Recorder:
     def start(self, receiver: Receiver) -> None:
         self._receiver = receiver
         module_calls.open_for(self._hooks, tapping.route)
+        self._hooks.look_inside(self._config.record, self._measure)
         for path, loses in internals.MISSING.items():
             self._problems.warn(loses, f"this release of torch has no {path}, so {loses}.")
 
     def configure(self, config: Config) -> None:
         """No sample may be open."""
         self._config, self._hooks.records_inputs = config, "inputs" in config.record
+        self._hooks.look_inside(config.record, self._measure)
         self._selection.configure(config)
 
     def stop(self) -> None:
         while self.captures:
             self.captures.pop().close()
         self.listen(())
+        self._hooks.look_inside((), self._measure)
         module_calls.close_for(self._hooks)
 
     @property

@@ -7,6 +7,8 @@ import pytest
 import torch
 from support import EVERYTHING, TESTS, Logged, assert_same_figures, run_python
 
+pytestmark = pytest.mark.slow
+
 SCENARIOS = {
     "control": ("control", {}),
     "default": ("training", {"options": {"every": 2}, "steps": 7}),
@@ -17,6 +19,7 @@ SCENARIOS = {
     "values, as on MPS": ("values", {"lacks": ["float64", "out="]}),
     "traffic": ("traffic", {}),
     "hang": ("hang", {}),
+    "insides": ("insides", {}),
     "flight": ("flight", {}),
     "pinned": ("training", {"options": {"every": 1}, "steps": 12, "pinned": True}),
 }
@@ -67,15 +70,15 @@ def test_device_operations_for_each_tensor(simulated):
     counts = simulated[1]["operations"]
     assert counts["unsampled"] == {}
     # Five outputs and the input: five ops each, which give the outputs' units too. One for three gradients' units.
-    # Five output gradients: one each. One for all parameters' gradients, and one for their values, which tells
-    # where a NaN was born. Then the packing and the copy.
+    # Five output gradients: one each. One for all parameters' gradients, one for them as they are stepped, and one
+    # for their values, which tells where a NaN was born. Then the packing and the copy.
     assert counts["sampled"] == {
         "aminmax": 6,
         "var_mean": 6,
         "mul": 6,
         "index_select": 6,
         "linalg_vector_norm": 6 + 3,
-        "_foreach_norm": 5 + 2,
+        "_foreach_norm": 5 + 3,
         "cat": 1,
         "_to_copy": 1,
     }
@@ -92,6 +95,12 @@ def test_a_bfloat16_output_and_its_gradient_take_few_passes(simulated, layer):
 def test_values_on_a_device(simulated, name, has_float64):
     assert simulated[1][name]["waits"] == []
     cases.check(simulated[0] / name, cases.all_cases(with_float64=has_float64), may_estimate=cases.HARD)
+
+
+def test_attention_and_routing_never_wait(simulated):
+    device, host = (Logged(simulated[0] / "insides" / name) for name in ("device", "host"))
+    assert simulated[1]["insides"] == [] and "router_max_load/model" in host and "attention_entropy/model" in host
+    assert_same_figures(device, host)
 
 
 def test_close_gives_up_on_a_device_that_hangs(simulated):

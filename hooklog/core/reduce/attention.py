@@ -1,0 +1,115 @@
+"""Reduce one attention to three figures for each head, from a few drawn queries. The whole matrix is never built."""
+
+import math
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+
+ROWS = 64
+# Of the logits, and of the keys as float32, that are worked on at once.
+_VALUES = 2**21
+# Additive masks hold -1e4 or less. A row with no logit above this is fully masked.
+_MASKED = -5e3
+
+
+def of_query_and_key(
+    rows: Tensor, query: Tensor, key: Tensor, mask: Tensor | None, scale: float | None, shift: int | None, window: int
+) -> Tensor:
+    """Query `i` sees keys up to `i + shift`, and only the last `window` of those. None and 0 set no such limits."""
+    floor = _MASKED if mask is not None and mask.is_floating_point() else -torch.finfo(torch.float32).max
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    length, keys = query.shape[-2], key.shape[-2]
+    query, key = _with_heads(query), _with_heads(key)
+    leading = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3])
+    heads = max(query.shape[-3], key.shape[-3])
+    query, key = _batched(query, (*leading, heads)), _batched(key, (*leading, key.shape[-3]))
+    if mask is not None:
+        mask = _with_heads(mask)
+        mask = _batched(mask.expand(*mask.shape[:-2], length, keys), (*leading, mask.shape[-3]))
+    hidden = None
+    if shift is not None:
+        places, last = torch.arange(keys, device=rows.device), rows[:, None] + shift
+        hidden = (places > last) | (places <= last - window) if window else places > last
+
+    def logits(examples: slice, some: slice) -> Tensor:
+        drawn = _wide(query[examples, some].index_select(2, rows)) * scale
+        own = _for_heads(key[examples], some, heads)
+        # The heads that share a key are multiplied as one.
+        grouped = drawn.reshape(*own.shape[:2], -1, drawn.shape[-1])
+        pieces = [grouped @ _wide(piece).mT for piece in own.split(max(1, _VALUES // own.shape[-1]), 2)]
+        found = (pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)).view(*drawn.shape[:3], keys)
+        if mask is not None:
+            part = _for_heads(mask[examples], some, heads).index_select(2, rows)
+            found.masked_fill_(~part, -math.inf) if part.dtype is torch.bool else found.add_(part)
+        return found if hidden is None else found.masked_fill_(hidden, -math.inf)
+
+    device = query.device.type
+    is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    with torch.autocast(device, enabled=False) if is_cast else nullcontext():
+        blocks = _blocks(len(query), heads, keys * max(len(rows), key.shape[-1]), heads // key.shape[1])
+        return _by_head([_by_row(logits(*block)) for block in blocks], heads, floor, length)
+
+
+def of_logits(rows: Tensor, logits: Tensor, peaks: Tensor | None, heads: int) -> Tensor:
+    """`peaks` were subtracted from the rows. `heads` says how many a first axis of three holds for each example."""
+    length, keys = logits.shape[-2:]
+    logits = logits.unflatten(0, (-1, heads)) if logits.dim() == 3 else _with_heads(logits)
+    logits = _batched(logits, logits.shape[:-2])
+    heads = logits.shape[1]
+    figures = []
+    for block in _blocks(len(logits), heads, keys * len(rows)):
+        drawn = _wide(logits[block].index_select(2, rows))
+        if peaks is not None:
+            drawn += peaks.reshape(-1, heads, length, 1)[block].index_select(2, rows)
+        figures.append(_by_row(drawn))
+    return _by_head(figures, heads, _MASKED, length)
+
+
+def _blocks(examples: int, heads: int, values_in_a_head: int, group: int = 1) -> list[tuple[slice, slice]]:
+    """Several whole examples at a time, or else some heads. Those of a `group` share a key."""
+    room = max(1, _VALUES // values_in_a_head)
+    if step := room // heads:
+        return [(slice(start, start + step), slice(0, heads)) for start in range(0, examples, step)]
+    step = next(size for size in range(room, 0, -1) if heads % size == 0 and (size % group == 0 or group % size == 0))
+    return [(slice(at, at + 1), slice(head, head + step)) for at in range(examples) for head in range(0, heads, step)]
+
+
+def _for_heads(tensor: Tensor, some: slice, heads: int) -> Tensor:
+    group = heads // tensor.shape[1]
+    return tensor[:, some.start // group : -(-some.stop // group)]
+
+
+def _by_row(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's greatest logit, and its entropy. This overwrites the logits."""
+    peaks = logits.amax(-1, keepdim=True)
+    # The weight at this bound is as good as 0, yet its product with the logit is neither NaN nor a slow subnormal.
+    weights = logits.sub_(peaks).clamp_(min=-80).exp()
+    totals = weights.sum(-1)
+    return peaks.flatten(0, 1).squeeze(-1), (totals.log() - weights.mul_(logits).sum(-1) / totals).flatten(0, 1)
+
+
+def _by_head(blocks: list[tuple[Tensor, Tensor]], heads: int, floor: float, length: int) -> Tensor:
+    """Rows of the greatest logit, the sum of entropies and the number of queries, as if all had been drawn."""
+    peaks, entropies = (torch.cat(parts).unflatten(0, (-1, heads)) for parts in zip(*blocks))
+    masked, weight = peaks <= floor, length / peaks.shape[-1]
+    return torch.stack(
+        [
+            peaks.masked_fill(masked, -math.inf).amax((0, 2)),
+            entropies.masked_fill(masked, 0).sum((0, 2)) * weight,
+            (~masked).sum((0, 2), dtype=peaks.dtype) * weight,
+        ]
+    )
+
+
+def _with_heads(tensor: Tensor) -> Tensor:
+    """Three axes are taken for a batch with one head."""
+    return tensor if tensor.dim() > 3 else tensor.view(*[1] * (3 - tensor.dim()), *tensor.shape)[:, None]
+
+
+def _batched(tensor: Tensor, leading: tuple[int, ...]) -> Tensor:
+    return tensor.expand(*leading, *tensor.shape[-2:]).flatten(0, -4)
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype is torch.float64 else tensor.float()
