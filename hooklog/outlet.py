@@ -125,7 +125,7 @@ class Outlet:
     def submit(self, snapshot: Snapshot) -> None:
         self._join_ranks()
         self._look_for_runs()
-        if not snapshot.facts.label:
+        if not (snapshot.facts.label or snapshot.facts.is_bare):
             step = snapshot.facts.step
             if step < self._last_steps.get(snapshot.is_flight, step):
                 self._restart(step)  # the user's own counter has gone back

@@ -6,6 +6,8 @@ import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
+from types import FrameType
 
 from hooklog.errors import HookLogError, HookLogWarning
 
@@ -71,6 +73,21 @@ def listed(names: Iterable[object], most: int = 3) -> str:
     return ", ".join(items[:most]) + more
 
 
+def users_line() -> str:
+    """The innermost call under way that is in the user's own code, or else in a library other than torch."""
+    frame: FrameType | None = sys._getframe(1)
+    found = ""
+    while frame is not None:
+        path = frame.f_code.co_filename
+        if not _is_library(path):
+            line = f"{os.path.basename(path)}:{frame.f_lineno}"
+            if "-packages" not in path:
+                return line
+            found = found or line
+        frame = frame.f_back
+    return found
+
+
 def _describe(doing: str, error: BaseException) -> str:
     return f"failed while {doing} ({type(error).__name__}: {error})."
 
@@ -82,5 +99,6 @@ def _depth_of_user_code() -> int:
     return depth
 
 
+@lru_cache(maxsize=256)
 def _is_library(path: str) -> bool:
     return path.startswith(_PACKAGE_FOLDER) or any(folder in path + os.sep for folder in _LIBRARY_FOLDERS)

@@ -7,9 +7,12 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 from hooklog.config import Config, checks, refuse_unknown
 from hooklog.core import internals
 from hooklog.errors import ConfigError
+from hooklog.schema import metrics
 from hooklog.schema.documents import Finding
 from hooklog.session import STATE_VERSION, Session
 from hooklog.sinks.listeners import SampleListener
@@ -109,6 +112,25 @@ class Watcher:
             Config(**options)
         else:
             self._session.configure(options)
+
+    @internals.never_compiled
+    def log(self, name: str, value: float | Tensor) -> None:
+        """Write a number or a one-value tensor under `overview/name` at the step under way, with no GPU sync.
+
+        Several values of one name in a step are averaged. "loss" takes the place of the loss that hooklog found.
+        """
+        if not (isinstance(name, str) and name.strip() and name.isprintable()):
+            raise checks.refuse("log's name", name, "text such as 'accuracy'")
+        if name != metrics.LOSS and name.partition(".")[0] in metrics.OF_MODEL:
+            raise ConfigError(f"hooklog writes overview/{name} itself. Log yours under another name.")
+        if isinstance(value, Tensor) and (value.numel() != 1 or value.is_complex()):
+            raise ConfigError(
+                f"log({name!r}) takes one real value, not a tensor of {tuple(value.shape)}. Pass its mean."
+            )
+        if not isinstance(value, Tensor | numbers.Real) and getattr(value, "shape", None) != ():
+            raise checks.refuse(f"The value for log({name!r})", value, "a number or a tensor of one value")
+        if self._session is not None:
+            self._session.stepper.log(name, value)
 
     def capture(self, label: str) -> AbstractContextManager[None]:
         """Record every pass inside the `with` block, evaluation too, under tags such as `val_activations/...`."""

@@ -57,8 +57,8 @@ class Config:
     prefix: str = ""
     """Goes after the slash of every tag, to keep several models apart in one run."""
 
-    diagnose: bool | Mapping[str, float] = True
-    """Look for findings: True, False, or a mapping of thresholds."""
+    diagnose: bool | Mapping[str, float | str | Sequence[str]] = True
+    """Look for findings: True, False, or a mapping of thresholds and of kinds to `ignore`."""
 
     flight_recorder: int = 0
     """Keep a cheap per-layer record of this many latest steps, sampled or not."""
@@ -115,7 +115,7 @@ class Options(TypedDict, total=False):
     bins: int
     tails: str
     prefix: str
-    diagnose: bool | Mapping[str, float]
+    diagnose: bool | Mapping[str, float | str | Sequence[str]]
     flight_recorder: int
     enabled: bool
     strict: bool

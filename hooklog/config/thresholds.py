@@ -1,13 +1,34 @@
 """How far a figure must go before it is a finding. docs/findings.md says how each rule uses them."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from hooklog.config import checks
+from hooklog.errors import ConfigError
+from hooklog.patterns import name_test
+from hooklog.schema.documents import KINDS
 
 _SHARE = {"check": checks.share}
 _FACTOR = {"check": checks.number(lambda value: value > 1, "a factor above 1")}
+
+
+def _muted(name: str, value: object) -> tuple[str, ...]:
+    entries = value if isinstance(value, Sequence | Set) and not isinstance(value, str) else [value]
+    checked = []
+    for entry in () if value is None else entries:
+        if not isinstance(entry, str):
+            raise checks.refuse(name, entry, "a kind such as 'dead_units', or 'dead_units:blocks.*' with no space")
+        kind, colon, pattern = (part.strip() for part in entry.partition(":"))
+        if kind not in KINDS:
+            raise checks.unknown("kind of finding", kind, KINDS)
+        try:
+            name_test(pattern)
+        except re.error as error:
+            raise ConfigError(f"{name}: {pattern!r} is not a regular expression: {error}.") from None
+        checked.append(kind + colon + pattern)
+    return tuple(checked)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +62,26 @@ class Thresholds:
     starved_experts: float = field(default=0.5, metadata=_SHARE)
     """Share of a router's experts that get under a tenth of an even load."""
 
+    loss_spike: float = field(default=6.0, metadata=_FACTOR)
+    """Factor by which a loss lies further above the recent median than any recent loss did."""
+
+    collapse: float = field(default=0.02, metadata=_SHARE)
+    """Share of its size by which an output must vary over a batch."""
+
+    input_scale: float = field(default=25.0, metadata=_FACTOR)
+    """Root mean square of the model's input."""
+
     patience: int = field(default=2, metadata={"check": checks.whole(1)})
     """Samples in a row before `no_gradient` and `not_updated` are reported."""
+
+    ignore: tuple[str, ...] = field(default=(), metadata={"check": _muted})
+    """Findings that are not wanted: "kind", or "kind:pattern" for those in layers whose names match."""
+
+    def mutes(self, kind: str, layer: str, prefix: str) -> bool:
+        patterns = [pattern for muted, _, pattern in (entry.partition(":") for entry in self.ignore) if muted == kind]
+        segments = layer.split(".")
+        names = [stem + ".".join(segments[:end]) for stem in ("", prefix) for end in range(1, len(segments) + 1)]
+        return any(not pattern or any(map(name_test(pattern), names)) for pattern in patterns)
 
 
 def check_thresholds(given: Mapping[Any, Any]) -> dict[str, Any]:

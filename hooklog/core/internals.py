@@ -10,8 +10,8 @@ import functools
 import importlib
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter, methodcaller
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
@@ -94,9 +94,26 @@ def in_reentrant_checkpoint() -> bool:
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 
 
+node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
+"""Nodes of the graph are numbered as they are made."""
+
+
+def node_shape(node: Any, output: int) -> tuple[int, ...]:
+    """The shape of a tensor that this node's forward made. Empty where it is not known."""
+    try:
+        return tuple(node._input_metadata[output].shape)
+    except (AttributeError, RuntimeError):
+        return ()
+
+
 def version_of(tensor: Tensor) -> int:
     """Goes up with every in-place change. A tensor made under `inference_mode` keeps no count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def gradient_marks(places: Sequence[tuple[Any, str]]) -> list[tuple[int, int] | None]:
+    """The id and version of the gradient of each parameter, given by its table and key. This runs at every step."""
+    return [None if (grad := table[key].grad) is None else (id(grad), grad._version) for table, key in places]
 
 
 def hook_leaf(leaf: Tensor, key: int, hook: Callable[[Tensor], None]) -> bool:
@@ -220,6 +237,10 @@ def parameters_of(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return _as_dict(module._parameters)
 
 
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    return _as_dict(module._buffers)
+
+
 def contents_of(module: nn.Module) -> list[object]:
     return [*module._modules.values(), *module._parameters.values()]
 
@@ -252,6 +273,17 @@ def optimizer_steps_on_stack() -> int:
         count += "_global_optimizer_post_hooks" in code.co_names and code.co_filename.endswith("optimizer.py")
         frame = frame.f_back
     return count
+
+
+def parameter_ids(*optimizers: Any) -> set[int]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return {id(parameter) for group in groups for parameter in group["params"]}
+
+
+def state_names(optimizer: Any) -> Iterable[object]:
+    """Those of the buffers that it keeps for a parameter."""
+    first = next(iter(getattr(optimizer, "state", {}).values()), ())
+    return first if isinstance(first, dict) else ()
 
 
 def step_pre_hooks(optimizer: object) -> dict[int, Any] | None:
@@ -323,6 +355,10 @@ running_ddp: Callable[[], Any] = find(
 )
 if not torch.distributed.is_available():
     MISSING.pop("torch.distributed.distributed_c10d._get_default_store", None)
+
+
+def ignored_by_ddp(model: object) -> Iterable[str]:
+    return getattr(model, "_ddp_params_and_buffers_to_ignore", ())
 
 
 def loaded_class(module: str, name: str) -> Any:

@@ -5,18 +5,22 @@ from collections.abc import Sequence
 from hooklog.findings.trace import Symptom
 from hooklog.problems import listed
 
-_FORWARD = {"dead_units", "saturation", "exploding_activation"}
+_FORWARD = {"dead_units", "saturation", "exploding_activation", "collapse"}
 _BACKWARD = {"vanishing_gradient", "exploding_gradient", "no_gradient"}
 _CAN_CAUSE = {
     "exploding_activation": _FORWARD | _BACKWARD,
     "exploding_gradient": _FORWARD | _BACKWARD,
-    "dead_units": {"dead_units", "exploding_activation"} | _BACKWARD,
+    "dead_units": {"dead_units", "exploding_activation", "collapse"} | _BACKWARD,
     "saturation": _FORWARD | _BACKWARD,
     "vanishing_gradient": {"vanishing_gradient", "no_gradient"},
-    "attention_collapse": {"attention_collapse", "vanishing_gradient", "exploding_gradient"},
+    "attention_collapse": {"attention_collapse", "collapse", "vanishing_gradient", "exploding_gradient"},
     "router_collapse": {"router_collapse"},
     "no_gradient": {"vanishing_gradient", "no_gradient"},
+    "collapse": _FORWARD | _BACKWARD,
 }
+# What a mistake in the loop, the data or the model explains, for as long as it is there.
+_UPSET_ALL = ("stale_gradient", "wrong_loss", "wrong_mode", "input_scale", "collapse", "underflow")
+_EXPLAINS = {**dict.fromkeys(_UPSET_ALL, _FORWARD | _BACKWARD), "optimizer_reset": _FORWARD | {"exploding_gradient"}}
 
 # For this many samples after a finding, all that it can cause is taken for its echo.
 _ECHO_SAMPLES = 2
@@ -35,6 +39,7 @@ class Causes:
         """By kind."""
         self._lasting: dict[str, tuple[int, int]] = {}
         """The kinds of trouble under way, each with the sample and step that last showed it."""
+        self._standing: set[str] = set()
         self._upset_layers: set[str] = set()
         self._explained: set[_Key] = set()
         self._unconfirmed: dict[_Key, int] = {}
@@ -47,9 +52,12 @@ class Causes:
         self._reported_at[kind] = self._sample
         return is_new
 
-    def new_among(self, symptoms: Sequence[Symptom], step: int) -> list[Symptom]:
+    def new_among(self, symptoms: Sequence[Symptom], step: int, mistakes: Sequence[Symptom]) -> list[Symptom]:
         self._sample += 1
         self._forget_what_is_over(step)
+        # A reset is over, where the others go on.
+        standing = (m for m in mistakes if m.kind != "optimizer_reset" or step - (m.since or 0) <= _CALM_STEPS)
+        self._standing = {kind for mistake in standing for kind in _EXPLAINS.get(mistake.kind, ())}
         for symptom in symptoms:
             if _key(symptom) in self._explained:
                 self._explain(symptom, step)
@@ -93,7 +101,7 @@ class Causes:
 
     def _follows(self, symptom: Symptom) -> bool:
         """An earlier finding explains it."""
-        if len(self._upset_layers) >= _WIDESPREAD:
+        if len(self._upset_layers) >= _WIDESPREAD or symptom.kind in self._standing:
             return True
         fresh = (cause for cause, sample in self._reported_at.items() if self._sample - sample <= _ECHO_SAMPLES)
         return any(symptom.kind in _CAN_CAUSE.get(cause, ()) for cause in (fresh if symptom.sudden else self._lasting))
@@ -105,9 +113,12 @@ def _key(symptom: Symptom) -> _Key:
 
 def _causes_first(symptoms: Sequence[Symptom]) -> list[Symptom]:
     """The forward pass in execution order, and then the backward pass, which it explains."""
-    forward = sorted((symptom for symptom in symptoms if symptom.kind in _FORWARD), key=lambda found: found.position)
+    forward = sorted(
+        (symptom for symptom in symptoms if symptom.kind in _FORWARD),
+        key=lambda found: (found.kind == "collapse", found.position),
+    )
     # Huge values that only pin the next activation function are that function's finding.
-    pinned = {symptom.position for symptom in forward if symptom.kind != "exploding_activation"}
+    pinned = {symptom.position for symptom in forward if symptom.kind in ("dead_units", "saturation")}
     for index, symptom in enumerate(forward):
         if symptom.kind == "exploding_activation" and pinned & {symptom.position, symptom.position + 1}:
             forward.append(forward.pop(index))

@@ -11,8 +11,9 @@ from itertools import accumulate, islice, repeat
 
 from hooklog.config import Thresholds
 from hooklog.findings import exploding_activations, exploding_gradients, nonfinite
+from hooklog.findings.loss_history import LossHistory
 from hooklog.findings.origins import forward_origin, origin_behind
-from hooklog.findings.trace import Trace
+from hooklog.findings.trace import INPUT, Trace
 from hooklog.probes.flight import MODEL_INPUT_NORM, OUTPUT_NORM
 from hooklog.probes.gradients import OUTPUT_GRAD_NORM
 from hooklog.schema import metrics
@@ -39,11 +40,14 @@ class FlightRow:
 
 @dataclass
 class Incident:
-    finding: Finding
+    step: int
+    finding: Finding | None
+    """None for a leap of the loss, which is judged once the steps after it are known."""
     rows: list[FlightRow]
 
     def on_rank(self, rank: int) -> "Incident":
-        return Incident(replace(self.finding, message=f"On rank {rank}: {self.finding.message}"), self.rows)
+        found = self.finding
+        return replace(self, finding=found and replace(found, message=f"On rank {rank}: {found.message}"))
 
 
 class FlightLog:
@@ -54,6 +58,7 @@ class FlightLog:
         self._pulls: deque[float] = deque(maxlen=_COMPARED_STEPS)
         self._largest_pull = self._largest_at_head = 0.0
         self._is_nonfinite = False
+        self._losses = LossHistory(limits.loss_spike)
 
     def add(self, report: Report) -> Incident | None:
         if report.overflowed and not nonfinite.overflows_at_any_scale(report):
@@ -65,9 +70,10 @@ class FlightLog:
         if finding is None:
             finding = self._find_spike(trace, row)
         self._ring.append(row)
-        if finding is None or was_nonfinite:
+        self._losses.add(report.scalars)
+        if (finding is None and not self._losses.leaps) or was_nonfinite:
             return None
-        return Incident(finding, list(self._ring)[-self._steps - 1 :])
+        return Incident(trace.step, finding, list(self._ring)[-self._steps - 1 :])
 
     def _find_nonfinite(self, trace: Trace, row: FlightRow) -> Finding | None:
         report = trace.report
@@ -75,7 +81,7 @@ class FlightLog:
         if gradients_are_finite and math.isfinite(sum(row.activations.values())):
             return None
         names = [name for name in report.facts.outputs if name in row.activations]
-        position = self._first_nonfinite(names, row, does_harm=report.overflowed or not gradients_are_finite)
+        position = self._first_nonfinite(trace, names, row, does_harm=report.overflowed or not gradients_are_finite)
         if position is None and gradients_are_finite:
             return None
         inputs = report[MODEL_INPUT_NORM].values()
@@ -84,7 +90,7 @@ class FlightLog:
             layer, place = origin_behind(trace, broken[-1])
             evidence = f"Outputs are finite, but the gradient turns non-finite {place}. {nonfinite.CHECK_THE_BACKWARD}"
         elif any(math.isnan(norm) or (math.isinf(norm) and position == 0) for norm in inputs):
-            layer, evidence = nonfinite.INPUT, f"The model's input is non-finite. {nonfinite.CHECK_THE_DATA}"
+            layer, evidence = INPUT, f"The model's input is non-finite. {nonfinite.CHECK_THE_DATA}"
         else:
             layer = trace.name_of(trace.row(names[position]))
             evidence = (
@@ -94,7 +100,7 @@ class FlightLog:
         when = f"All was finite at step {self._ring[-1].step}." if self._ring else "This is the first step."
         return Finding(nonfinite.KIND, layer, row.step, f"{evidence} {when} {_WHERE_TO_LOOK}")
 
-    def _first_nonfinite(self, names: list[str], row: FlightRow, does_harm: bool) -> int | None:
+    def _first_nonfinite(self, trace: Trace, names: list[str], row: FlightRow, does_harm: bool) -> int | None:
         """A norm cannot tell a mask's -inf from an overflow. So an inf counts if it is new, and does harm."""
         before = self._ring[-1].activations if self._ring else {}
         poisoned, unusual = [], []
@@ -103,7 +109,7 @@ class FlightLog:
             is_new = self._is_nonfinite or (earlier is not None and math.isfinite(earlier))
             poisoned.append(math.isnan(norm) or (math.isinf(norm) and is_new and does_harm))
             unusual.append(math.isinf(norm) and (is_new or earlier is None))
-        return forward_origin(poisoned, unusual)
+        return forward_origin(trace, names, poisoned, unusual)
 
     def _find_spike(self, trace: Trace, row: FlightRow) -> Finding | None:
         if trace.head is None:

@@ -3,39 +3,94 @@
 import math
 from operator import attrgetter
 
+from hooklog.findings.loss_history import Onset
 from hooklog.findings.origins import forward_origin, origin_behind
-from hooklog.findings.trace import Row, Symptom, Trace, is_inside
+from hooklog.findings.trace import INPUT, LOSS, Row, Symptom, Trace, is_inside
+from hooklog.findings.wrong_loss import layer_before, producer_of
 from hooklog.probes.gradients import OUTPUT_GRAD_NORM
 from hooklog.probes.inputs import MODEL_INPUT
 from hooklog.probes.weights import WEIGHT_NORM
 from hooklog.stats.records import Report
 
 KIND = "nonfinite"
-INPUT = "input"
 CHECK_THE_DATA = "Check the data and its preprocessing."
 CHECK_THE_FORWARD = "Look there for a log, root or division at zero, an overflow, or a fully masked softmax."
 CHECK_THE_BACKWARD = "Look there for a root, norm or power at zero, or a torch.where over an infinite branch."
 
+_LEAST_FLOAT16 = 6e-8
+
 _Found = tuple[str, str] | None
 
 
-def find(trace: Trace, last_finite_step: int | None, has_flight_recorder: bool) -> Symptom | None:
+def find(trace: Trace) -> _Found:
+    """The layer and the evidence. The layer is `loss` where it has spread too far to tell."""
     found = _in_the_forward(trace) or _in_the_backward(trace) or _in_a_parameters_gradient(trace) or _unseen(trace)
-    if found is None:
-        return None
-    layer, evidence = found
-    if last_finite_step is None:
+    if found is None or found[0] == INPUT:
+        return found
+    norms, parameters = trace.report[WEIGHT_NORM], trace.report.facts.parameters
+    broken = [name for name, norm in norms.items() if not math.isfinite(norm)]
+    if len({parameters[name].layer for name in broken}) > 1:
+        return LOSS, f"By step {trace.step} it has spread to {len(broken):,} parameters."
+    is_old = trace.nonfinite_loss_at is not None and trace.nonfinite_loss_at < trace.step
+    return (LOSS, f"At step {trace.step} it is still there.") if is_old and not norms else found
+
+
+def describe(
+    trace: Trace, found: _Found, onset: Onset | None, last_finite_step: int | None, has_flight_recorder: bool
+) -> Symptom:
+    layer, evidence = found or (LOSS, "")
+    if onset is not None:
+        when = _story(onset)
+    elif last_finite_step is None:
         when = "No earlier sample was finite."
     elif trace.step - last_finite_step == 1:
         when = f"All was finite at step {last_finite_step}."
+    elif trace.loss is not None and math.isfinite(trace.loss):
+        when = "The loss has been finite at every step so far."
     else:
         when = (
             f"All was finite at step {last_finite_step} and is not at {trace.step}, so it may have begun elsewhere "
             "in between."
         )
-        if not has_flight_recorder:
-            when += " Run with flight_recorder=20 to learn the exact step and layer."
-    return Symptom(KIND, layer, trace.position_of(layer), f"{evidence} {when}")
+    parts = [when, _advice(trace, onset), evidence] if layer == LOSS else [evidence, when]
+    if not has_flight_recorder and (layer == LOSS or "elsewhere" in when):
+        parts.append("Run with flight_recorder=20 to learn the exact step and layer.")
+    return Symptom(KIND, layer, trace.position_of(layer), " ".join(filter(None, parts)), onset and onset.step)
+
+
+def _story(onset: Onset) -> str:
+    start = f"The loss is first non-finite at step {onset.step}"
+    if not onset.before:
+        return f"{start}, the first that was watched."
+    if onset.was_climbing:
+        return f"{start}. It had been climbing, from {min(onset.before):.3g} to {onset.before[-1]:.3g}."
+    return f"{start}. It leapt there from a healthy {onset.before[-1]:.3g}."
+
+
+def _advice(trace: Trace, onset: Onset | None) -> str:
+    if onset is not None and onset.was_climbing:
+        return f"Training has diverged: lower the learning rate, warm it up, or clip before {trace.the_update}."
+    settings = [group for optimizer in trace.report.facts.optimizers for group in optimizer["groups"]]
+    eps = min((group["eps"] for group in settings if isinstance(group.get("eps"), float)), default=1.0)
+    if "float16" in trace.evidence.weight_dtypes.values() and eps < _LEAST_FLOAT16:
+        return (
+            f"The weights are float16, in which the optimizer's eps of {eps:g} is 0, so {trace.the_update} divides "
+            "by zero. Keep them in float32 and use autocast, or raise eps."
+        )
+    for graph in trace.evidence.before_the_loss:
+        for log in (operation for operation in graph if operation.name == "Log"):
+            if (source := producer_of(graph, log, {"Rsub", "ToCopy", "View"})) and source.name in (
+                "Sigmoid",
+                "Softmax",
+            ):
+                return (
+                    f"The loss of {trace.the_backward} takes the log of the {source.name.lower()} from "
+                    f"{layer_before(graph, source)}, which can round to 0 or 1. Use a loss on logits, or clamp it."
+                )
+    return (
+        f"Look at that step's batch for a NaN, an empty example or a fully masked attention row, and in the loss of "
+        f"{trace.the_backward} for a log, root or division at zero."
+    )
 
 
 def overflows_at_any_scale(report: Report) -> bool:
@@ -51,7 +106,7 @@ def _in_the_forward(trace: Trace) -> _Found:
     poisoned = [summary.poisoned for _, summary in seen]
     # A mask's -inf is harmless. It counts only where it runs on into the loss.
     poisoned[-1] |= nonfinite[-1] and not _are_finite([row.gradient or 0.0 for row in trace.rows])
-    position = forward_origin(poisoned, nonfinite)
+    position = forward_origin(trace, [row.name for row, _ in seen], poisoned, nonfinite)
     if position is None:
         return None
     row, summary = seen[position]
@@ -78,10 +133,9 @@ def _in_a_parameter(trace: Trace, row: Row) -> _Found:
     name = (own or broken)[0]
     if not own and trace.position_of(parameters[name].layer) > row.position and parameters[name].layer != "model":
         return None
-    spread = f" It has spread to {len(broken):,} parameters in all." if len(broken) > 1 else ""
     return trace.name_of(row) if own else parameters[name].layer, (
-        f"The parameter {name} is non-finite.{spread} An earlier update or a load put it there: try a lower "
-        "learning rate or gradient clipping."
+        f"The parameter {name} is non-finite, and no other layer's is. A load, or a change made outside the "
+        "optimizer, may have put it there."
     )
 
 

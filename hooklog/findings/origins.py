@@ -20,10 +20,12 @@ class Origin(NamedTuple):
     """In words that follow a verb: "between a and b"."""
 
 
-def forward_origin(poisoned: Sequence[bool], nonfinite: Sequence[bool]) -> int | None:
+def forward_origin(
+    trace: Trace, names: Sequence[str], poisoned: Sequence[bool], nonfinite: Sequence[bool]
+) -> int | None:
     """The position where NaN or +inf first shows, or of the -inf that led straight up to it."""
     position = next((index for index, flag in enumerate(poisoned) if flag), None)
-    while position and nonfinite[position - 1]:
+    while position and nonfinite[position - 1] and trace.feeds(names[position - 1], names[position]):
         position -= 1
     return position
 
@@ -31,7 +33,7 @@ def forward_origin(poisoned: Sequence[bool], nonfinite: Sequence[bool]) -> int |
 def origin_behind(trace: Trace, row: Row, is_odd: Callable[[Row], bool] = lambda _: False) -> Origin:
     """A backward meets a fault first at the output in `row`.
 
-    So it arose in the layer that ran next, or in code between the two. A layer of a known kind only passes
+    So it arose in the layer that it feeds, or in code between the two. A layer of a known kind only passes
     gradients on, unless its other figures are odd as well.
     """
     affected, consumer = trace.name_of(row), trace.consumer_of(row)

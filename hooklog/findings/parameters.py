@@ -140,14 +140,18 @@ class ZeroGradient:
     def __call__(self, trace: Trace) -> Iterator[Symptom]:
         count = next((index for index, gradient in enumerate(trace.gradients) if gradient), None)
         if count is None:
-            return
+            # A hinge that is satisfied, or a batch with no advantage, has no loss either.
+            if not trace.gradients or not trace.loss:
+                return
+            count = len(trace.gradients)
         self._samples, self._since = (self._samples + 1 if count else 0), (self._since if self._samples else trace.step)
         if self._samples >= self._patience and trace.step - self._since >= _STEPS_TO_WAKE:
             row = trace.graded[count - 1]
             layer, place = origin_of_change(trace, row, 0.0)
             message = (
                 f"The gradient at {row.name} and every layer before it is exactly zero. It is lost {place}. Look "
-                f"there for a rounding, a sign, a clamp or a factor of zero. This has held for {self._samples} samples."
+                f"there for a rounding, a sign, a clamp, a ReLU or a factor of zero. "
+                f"This has held for {self._samples} samples."
             )
             yield Symptom("no_gradient", layer, row.position, message, self._since)
 

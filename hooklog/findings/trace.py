@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, islice
+from operator import attrgetter
 from typing import NamedTuple
 
 from hooklog.probes.activations import OUTPUT
@@ -13,6 +14,9 @@ from hooklog.probes.gradients import GRAD_NORM, OUTPUT_GRAD_NORM
 from hooklog.schema import metrics
 from hooklog.stats.records import Layer, Output, Report, Role
 from hooklog.stats.summary import Summary
+
+# What a finding names in place of a layer.
+INPUT, LOSS, MODEL = "input", "loss", "model"
 
 
 class Symptom(NamedTuple):
@@ -44,7 +48,8 @@ class Row:
 class Trace:
     """Rules screen a sample by its plain figures. Rows are made only for one that looks odd."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, nonfinite_loss_at: int | None = None) -> None:
+        self.evidence, self.nonfinite_loss_at = report.facts.evidence, nonfinite_loss_at
         self.report, self.step = report, report.facts.step
         self.dead_units: dict[str, float] = report.figures[metrics.DEAD_UNITS]
         self.summaries = report[OUTPUT]
@@ -59,6 +64,26 @@ class Trace:
         self.head = self.row(self.graded_names[-1]) if self.graded_names else None
         self.pull = pull(self.gradients[-1], self.head.output) if self.head else 0.0
         """The loss's pull on the model's output, or 0 where that is not known."""
+
+    @property
+    def loss(self) -> float | None:
+        """The latest step's that has one."""
+        return next((row.values[metrics.LOSS] for row in self.report.scalars[::-1] if metrics.LOSS in row.values), None)
+
+    @property
+    def the_backward(self) -> str:
+        return _at("backward()", self.evidence.backward_line)
+
+    @property
+    def the_update(self) -> str:
+        return _at("optimizer.step()", self.evidence.update_line)
+
+    @property
+    def last_leaf(self) -> Row | None:
+        """The last layer to run that encloses no other."""
+        names = self._names
+        ends = (at for at in reversed(range(len(names))) if not (at and is_inside(names[at - 1], names[at])))
+        return next((self.row(names[at], at) for at in ends), None)
 
     def row(self, name: str, position: int | None = None) -> Row:
         output = self.report.facts.outputs[name]
@@ -110,9 +135,17 @@ class Trace:
         return map(self.rows.__getitem__, range(row.position + 1, len(self.rows)))
 
     def consumer_of(self, row: Row) -> Row | None:
-        """The next other layer that a gradient reached."""
-        later = self.after(row)
-        return next((other for other in later if other.gradient is not None and other.layer != row.layer), None)
+        """The layer that it feeds and that a gradient reached. Without the graph, the next such one to run."""
+        fed = self.evidence.consumers.get(row.name)
+        later = self.after(row) if fed is None else (self.row(name) for name in fed if name in self._positions)
+        reached = (other for other in later if other.gradient is not None and other.layer != row.layer)
+        # Of several, PyTorch's own layers are the least likely to be at fault.
+        key = attrgetter("layer.stock", "position")
+        return next(reached, None) if fed is None else min(reached, key=key, default=None)
+
+    def feeds(self, earlier: str, later: str) -> bool:
+        """True where the graph does not say otherwise."""
+        return later in self.evidence.consumers.get(earlier, (later,))
 
     def parameter_gradients_of(self, layer: Layer) -> list[float]:
         parameters = self.report.facts.parameters
@@ -150,6 +183,10 @@ def pull(gradient: float, output: Output) -> float:
     It is at most √2 under a mean cross-entropy, and about twice the error under a mean squared error.
     """
     return gradient * math.sqrt(math.prod(output.shape[:-1] or output.shape))
+
+
+def _at(call: str, line: str) -> str:
+    return f"{call} at {line}" if line else call
 
 
 def is_inside(name: str, outer: str) -> bool:

@@ -11,6 +11,7 @@ from hooklog.probes.dead_units import UnitActivity
 from hooklog.probes.gradient_histograms import GradientHistograms
 from hooklog.probes.gradients import Gradients
 from hooklog.probes.inputs import Inputs, ModelInput
+from hooklog.probes.learning_rates import LearningRates
 from hooklog.probes.probe import Probe, Source
 from hooklog.probes.routing import Routing
 from hooklog.probes.updates import Updates
@@ -30,6 +31,7 @@ PROBES = (
     Updates,
     Attention,
     Routing,
+    LearningRates,
 )
 
 

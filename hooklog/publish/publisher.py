@@ -77,7 +77,11 @@ class Publisher:
 
     def _new_diagnoser(self) -> Diagnoser | None:
         thresholds = self._config.thresholds
-        return None if thresholds is None else Diagnoser(thresholds, bool(self._config.flight_recorder))
+        return (
+            None
+            if thresholds is None
+            else Diagnoser(thresholds, bool(self._config.flight_recorder), self._config.tag_prefix)
+        )
 
     def restart(self, step: int, keeps_findings: bool) -> None:
         """Training goes on from `step`. What was learnt from that step or a later one no longer holds."""
@@ -105,13 +109,22 @@ class Publisher:
             return
         if not facts.label:
             self._diagnose(report)
+        is_sample = not (facts.label or facts.is_bare)
+        if is_sample:
             report.figures[tags.OVERVIEW].update(self._counts(facts.step))
-        entry = self._entry(facts.step, facts.wall_time, report.figures, facts.label)
-        entry.is_sample, entry.is_capture = not facts.label, bool(facts.label)
-        self._dropped += not self._deliver(facts.step, [entry])
+        rows, stem = report.scalars, tags.tag(tags.OVERVIEW, "", self._config.tag_prefix)
+        if is_sample and rows and rows[-1].step == facts.step:
+            report.figures[tags.OVERVIEW].update(rows.pop().values)
+        entries = [Entry(row.step, row.wall_time, scalars={stem: row.values}) for row in rows]
+        if not facts.is_bare:
+            entries.append(self._entry(facts.step, facts.wall_time, report.figures, facts.label))
+            entries[-1].is_sample, entries[-1].is_capture = is_sample, not is_sample
+        self._dropped += not self._deliver(facts.step, entries) and not facts.is_bare
 
     def _pooled(self, report: Report) -> Report | None:
         most, exchange = self._config.histogram_values, self._exchange
+        if report.facts.is_bare:
+            return report if self._sinks else None
         if not self._sinks:
             self._dropped += exchange is not None and not exchange.send(ranks.share_of(report, self._world, most))
             return None
@@ -155,13 +168,13 @@ class Publisher:
         return self._exchange.collect_incidents() if self._exchange and self._config.flight_recorder else []
 
     def _take_in(self, incidents: list[Incident]) -> None:
-        for incident in sorted(incidents, key=lambda incident: incident.finding.step):
-            if self._diagnoser is not None and self._diagnoser.adopt(incident.finding):
+        for incident in sorted(incidents, key=lambda incident: incident.step):
+            if incident.finding and self._diagnoser is not None and self._diagnoser.adopt(incident.finding):
                 self._report(incident.finding)
             # A tag's steps must only go up: TensorBoard hides what came before a lower one.
             rows = [row for row in incident.rows if row.step > self._flight_written]
             self._flight_written = rows[-1].step if rows else self._flight_written
-            self._deliver(incident.finding.step, [self._entry(row.step, row.wall_time, row.figures) for row in rows])
+            self._deliver(incident.step, [self._entry(row.step, row.wall_time, row.figures) for row in rows])
 
     def _counts(self, step: int) -> dict[str, int]:
         self._counted = (step, self._dropped)

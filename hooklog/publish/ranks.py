@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from hooklog.problems import Problems, listed
+from hooklog.stats.evidence import Evidence
 from hooklog.stats.ledger import Channel, Placement
 from hooklog.stats.records import Report
 
@@ -13,7 +14,7 @@ def share_of(report: Report, world: int, most: int | None) -> Report:
     """What another rank sends: only what rank 0 cannot know, and its share of the drawn values."""
     # Twice the even share lets a rank with a larger batch weigh in by its size.
     quota = None if most is None else max(16, 2 * most // world)
-    facts = replace(report.facts, parameters={}, optimizers=[])
+    facts = replace(report.facts, parameters={}, optimizers=[], evidence=Evidence())
     shared = Report(facts, placements=report.placements, incomplete=report.incomplete, overflowed=report.overflowed)
     for channel, named in report.pooled.items():
         for name, figure in named.items():
@@ -30,7 +31,9 @@ def pool(reports: dict[int, Report], world: int, most: int | None, problems: Pro
         for name, output in reports[rank].facts.outputs.items():
             facts.outputs.setdefault(name, output)
         facts.unreached &= reports[rank].facts.unreached
-    pooled = Report(facts, overflowed=any(report.overflowed for report in reports.values()), scale=own.scale)
+    pooled = Report(
+        facts, overflowed=any(report.overflowed for report in reports.values()), scale=own.scale, scalars=own.scalars
+    )
     incomplete = set().union(*(report.incomplete for report in reports.values()))
 
     unpooled = []

@@ -58,6 +58,19 @@ KIND_TABLE = {
     "router_collapse": FindingKind(
         "A router has come to starve most of its experts.", (metrics.ROUTER_IDLE_EXPERTS, metrics.ROUTER_MAX_LOAD)
     ),
+    "loss_spike": FindingKind("The loss leaps far above its recent history.", _GRADIENTS[::-1]),
+    "stalled": FindingKind("The weights have stopped moving.", (metrics.UPDATE_RATIO, metrics.GRAD_NORM)),
+    "stale_gradient": FindingKind("Gradients are not cleared between updates.", (metrics.GRAD_NORM,)),
+    "wrong_loss": FindingKind("A loss that wants logits gets something else, or a loss broadcasts.", _OUTPUTS),
+    "underflow": FindingKind("Float16 gradients flush to zero.", _GRADIENTS),
+    "collapse": FindingKind("An output no longer depends on the example, or units are copies of each other.", _OUTPUTS),
+    "input_scale": FindingKind("The model's input is far from unit scale, and nothing normalises it.", _OUTPUTS),
+    "wrong_mode": FindingKind("A model that was training has been left in eval mode.", _OUTPUTS),
+    "running_stats": FindingKind("A normalisation's running statistics are non-finite, or fit no batch.", _OUTPUTS),
+    "optimizer_reset": FindingKind(
+        "An optimizer's state was lost part-way.", (metrics.UPDATE_RATIO, metrics.GRAD_NORM)
+    ),
+    "replica_drift": FindingKind("Data-parallel ranks' copies of a parameter have parted.", (metrics.GRAD_NORM,)),
 }
 KINDS = tuple(KIND_TABLE)
 

@@ -160,6 +160,9 @@ TOTAL_GRAD_NORM = _row(Metric(
 STEPPED_GRAD_NORM = _row(Metric(
     "stepped_grad_norm", "Stepped gradient norm", "model", "magnitude", _UPDATE, "gradients",
     "The norm of the gradients that the optimizer was given, after clipping or any other change."))
+LEARNING_RATE = _row(Metric(
+    "learning_rate", "Learning rate", "model", "magnitude", _UPDATE, None,
+    "The learning rate of the first optimizer's first group."))
 DROPPED_STEPS = _row(Metric(
     "dropped_steps", "Dropped samples", "model", "magnitude", _UPDATE, None,
     "How many samples so far were lost to a full queue or a failure.", when="any step"))

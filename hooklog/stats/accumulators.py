@@ -126,3 +126,6 @@ TOTALS: Accumulator[Array] = Accumulator(_arrays, lambda parts, _: _stacked(part
 VALUES: Accumulator[Summary] = Accumulator(_summarize, summary.pool, Summary.divided, _thinned)
 NORM: Accumulator[float] = Accumulator(norms_of, pool_norms, truediv)
 UNITS: Accumulator[Array] = Accumulator(_units_on, _pool_units)
+LEAST_NORM: Accumulator[float] = Accumulator(norms_of, lambda norms, _: min(norms))
+FIRST: Accumulator[Array] = Accumulator(_arrays, lambda arrays, _: arrays[0])
+SIDE_BY_SIDE: Accumulator[Array] = Accumulator(_arrays, lambda arrays, _: np.stack(arrays))

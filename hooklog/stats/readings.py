@@ -40,6 +40,7 @@ class Part:
 
 
 Data = Array | PendingCopy | Part
+Number = float | Data
 
 
 def host(data: Data) -> Array:

@@ -7,8 +7,9 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from hooklog.stats.accumulators import Figure
+from hooklog.stats.evidence import Evidence
 from hooklog.stats.ledger import Channel, Ledger, Placement
-from hooklog.stats.readings import Data, host
+from hooklog.stats.readings import Data, Number, host
 
 
 class Role(Enum):
@@ -55,6 +56,32 @@ class Segment(NamedTuple):
     scale: Data | None
 
 
+@dataclass(slots=True, eq=False)
+class Loss:
+    """What one backward started from."""
+
+    terms: list[Number] | None
+    """None where it cannot be had truly."""
+    scale: Number | None = None
+    reached: int = -1
+    """While it awaits an update: a bit for each witness that holds its gradient. See `capture.losses`."""
+
+
+@dataclass(slots=True)
+class StepScalars:
+    step: int | None = None
+    """None until the step has ended."""
+    wall_time: float = 0.0
+    losses: list[Loss] = field(default_factory=list)
+    logged: dict[str, list[Number]] = field(default_factory=dict)
+
+
+class StepFigures(NamedTuple):
+    step: int
+    wall_time: float
+    values: dict[str, float]
+
+
 @dataclass
 class Facts:
     """What is known of a step besides its numbers."""
@@ -77,19 +104,24 @@ class Facts:
     tensor_parallel: bool = False
     gradients_whole: bool = True
     """No parameter's gradient had to be left out, so their joint norm is the model's."""
+    evidence: Evidence = field(default_factory=Evidence)
+    is_bare: bool = False
+    """No step was sampled. It only carries the scalars of steps, and perhaps evidence."""
 
 
 @dataclass
 class Snapshot:
     facts: Facts
-    ledger: Ledger
-    segments: list[Segment]
-    found_inf: list[Data]
-    incomplete: set[tuple[Channel[Any], str]]
+    ledger: Ledger = field(default_factory=Ledger)
+    segments: list[Segment] = field(default_factory=list)
+    found_inf: list[Data] = field(default_factory=list)
+    incomplete: set[tuple[Channel[Any], str]] = field(default_factory=set)
     """Entries that lack a part, and must not be written."""
     is_flight: bool = False
     complete: Callable[["Snapshot"], None] | None = None
     """Adds what can be decided only once the readings are on the host."""
+    scalars: list[StepScalars] = field(default_factory=list)
+    """Of the steps since the last snapshot."""
 
     @property
     def overflowed(self) -> bool:
@@ -109,6 +141,7 @@ class Report:
     """What the probes make of them, by metric."""
     placements: dict[tuple[Channel[Any], str], Placement] = field(default_factory=dict)
     incomplete: set[tuple[Channel[Any], str]] = field(default_factory=set)
+    scalars: list[StepFigures] = field(default_factory=list)
     overflowed: bool = False
     scale: float | None = None
     ranks: dict[str, list[int]] = field(default_factory=dict)

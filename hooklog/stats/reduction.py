@@ -2,9 +2,10 @@
 
 from itertools import chain
 
+from hooklog.schema import metrics
 from hooklog.stats.ledger import Ledger
-from hooklog.stats.readings import host
-from hooklog.stats.records import Report, Snapshot
+from hooklog.stats.readings import Number, host
+from hooklog.stats.records import Report, Snapshot, StepFigures, StepScalars
 
 
 def reduce(snapshot: Snapshot, most: int | None) -> Report:
@@ -19,7 +20,21 @@ def reduce(snapshot: Snapshot, most: int | None) -> Report:
             _add(report, ledger, divisor, most)
     for channel, name in snapshot.incomplete:
         report[channel].pop(name, None)
+    report.scalars = [figures for row in snapshot.scalars if (figures := _step_figures(row)).values]
     return report
+
+
+def _step_figures(row: StepScalars) -> StepFigures:
+    values = {}
+    scales = [1.0 if loss.scale is None else _number(loss.scale) for loss in row.losses]
+    if row.losses and all(loss.terms for loss in row.losses) and all(scales):
+        values[metrics.LOSS] = sum(sum(map(_number, loss.terms or ())) / by for loss, by in zip(row.losses, scales))
+    values.update({name: sum(map(_number, given)) / len(given) for name, given in row.logged.items() if given})
+    return StepFigures(row.step or 0, row.wall_time, values)
+
+
+def _number(number: Number) -> float:
+    return number if isinstance(number, float) else float(host(number).item())
 
 
 def drop_gradients(report: Report) -> None:

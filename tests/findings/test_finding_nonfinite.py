@@ -70,9 +70,8 @@ def test_an_incident_writes_the_steps_before_it_and_samples_the_next(folder):
 def test_without_the_flight_recorder_the_message_says_what_is_known(folder):
     training = Training(folder, every=50).until(137)
     bad_backward(training)
-    ((kind, _, step),) = training.until(151).found()
-    assert (kind, step) == ("nonfinite", 150)
-    assert "finite at step 100 and is not at 150" in training.message()
+    assert training.until(151).found() == [("nonfinite", "loss", 138)]
+    assert "By step 150 it has spread" in training.message()
     assert "flight_recorder=" in training.message()
 
 
@@ -94,7 +93,7 @@ def test_a_spike_that_the_forward_caused_is_blamed_on_the_forward(folder):
 def test_a_float16_overflow_in_the_forward_is_a_finding_under_a_scaler(folder):
     training = Training(folder, scaler=torch.amp.GradScaler("cpu", 1024.0)).until(15)
     training.model.fc2.bias.data[0] = 1e5
-    assert training.until(40).found() == [("nonfinite", "fc2", 20)]
+    assert training.until(40).found() == [("nonfinite", "fc2", 15)]
 
 
 def test_a_nan_backward_is_a_finding_once_no_scale_cures_it(folder):

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -36,7 +36,7 @@ class Backwards:
         selection: Selection,
         leaf_hooks: LeafHooks,
         guard: Guard,
-        begins: Callable[[], None],
+        begins: Callable[[Sequence[Any]], None],
         ended: Callable[[Backward], None],
     ) -> None:
         """Neither function is called for `autograd.grad`. `begins` is for any model's backward, `ended` for ours."""
@@ -75,9 +75,9 @@ class Backwards:
                 self._latest_task = task
         return self._current
 
-    def call_begins(self, accumulates: bool) -> None:
+    def call_begins(self, roots: Sequence[Any], accumulates: bool) -> None:
         if accumulates:
-            self._begins()
+            self._begins(roots)
         else:
             self.saw_autograd_grad = True
 

@@ -61,6 +61,7 @@ class LayerLog:
         self.records_operations = probes.want(Source.ATTENTION) or probes.want(Source.ROUTING)
         self.kept = passes.kept
         self.incomplete: set[tuple[Channel[Any], str]] = set()
+        self.on_output: Callable[[Ledger, str, Tensor], None] | None = None
         self._open = True
         self._lock = threading.RLock()
         self.measures_calls = True
@@ -85,7 +86,7 @@ class LayerLog:
 
     def close(self) -> None:
         """Graphs that the user keeps still point here, so let go of everything."""
-        self._open = False
+        self._open, self.on_output = False, None
         while self._leaf_hooks:
             self._leaf_hooks.popitem()[1].remove()
         self.passes.clear()
@@ -269,6 +270,8 @@ class LayerLog:
                     reader, place = self._reading.reader(values), own_place or place
                 for measure in self._probes.measurers[kind]:
                     measure(kind, ledger, name, reader, place, layer)
+                if kind is _OUTPUT and self.on_output is not None:
+                    self.on_output(ledger, name, tensor)
             if ledger.repeats > _FOLD_AFTER:
                 self.keep_small(ledger)
         except topology.PartialTensorError:

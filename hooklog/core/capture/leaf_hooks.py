@@ -1,16 +1,18 @@
-"""Notice each call of `backward`, and hook the model's parameters for just as long as it runs.
+"""Hook the model's parameters for just as long as a call of `backward` runs.
 
 The hooks tell only that the backward came by. Left on a parameter between calls, they would be in the way of
 pickling it, and of the user's own hooks once PyTorch swaps its contents in a conversion.
 """
 
 import threading
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Protocol
 
 from torch import Tensor
 
 from hooklog.core import internals
+from hooklog.core.capture import backward_calls
 from hooklog.core.guard import Guard
 from hooklog.core.model import topology
 from hooklog.core.model.selection import Selection
@@ -18,40 +20,11 @@ from hooklog.core.reduce import layouts
 
 
 class BackwardListener(Protocol):
-    def call_begins(self, accumulates: bool) -> None:
+    def call_begins(self, roots: Sequence[Any], accumulates: bool) -> None:
         """`accumulates` is False for `autograd.grad`."""
 
     def reach(self, parameter: str) -> None:
         """It must not raise."""
-
-
-_listening: tuple["LeafHooks", ...] = ()
-
-
-@internals.transparent_to_dynamo
-def _run_backward(*args: Any, **kwargs: Any) -> Any:
-    begun: list[LeafHooks] = []
-    try:
-        _begin(begun, kwargs.get("accumulate_grad", False))
-        return _RUN_BACKWARD.stock(*args, **kwargs)
-    finally:
-        _end(begun)
-
-
-_RUN_BACKWARD = internals.Patch(internals.RUN_BACKWARD, "autograd.grad passes count as backwards", _run_backward)
-
-
-@internals.never_compiled
-def _begin(begun: list["LeafHooks"], accumulates: bool) -> None:
-    for hooks in () if internals.is_tracing() else _listening:
-        begun.append(hooks)
-        hooks.begin(accumulates)
-
-
-@internals.never_compiled
-def _end(begun: list["LeafHooks"]) -> None:
-    for hooks in begun:
-        hooks.end()
 
 
 class LeafHooks:
@@ -76,26 +49,25 @@ class LeafHooks:
         self._listen(tuple(other for other in self.listeners if other is not listener))
 
     def _listen(self, listeners: tuple[BackwardListener, ...]) -> None:
-        global _listening
         self.listeners = listeners
-        others = tuple(other for other in _listening if other is not self)
-        _listening = (*others, self) if listeners else others
-        if _listening:
-            _RUN_BACKWARD.apply()
-        else:
-            _RUN_BACKWARD.undo()
+        backward_calls.observe(self, bool(listeners))
 
-    def begin(self, accumulates: bool) -> None:
+    def backward_begins(self, roots: Sequence[Any], _: Sequence[Any], accumulates: bool) -> backward_calls.Ending:
         """Reentrant checkpoints nest calls, and threads overlap them."""
         with self._lock:
             self._depth += 1
             if self._depth == 1 or (accumulates and not self.accumulates):
                 self.accumulates, self._in_call = accumulates, self.listeners
-                self._guard.run("following a backward", self._attach)
+                try:
+                    self._guard.run("following a backward", self._attach, roots)
+                except BaseException:
+                    self._end()
+                    raise
+        return self._end
 
-    def _attach(self) -> None:
+    def _attach(self, roots: Sequence[Any]) -> None:
         for listener in self._in_call:
-            listener.call_begins(self.accumulates)
+            listener.call_begins(roots, self.accumulates)
         if self.accumulates and internals.SEES_BACKWARD:
             for name, parameter in self._selection.live().items():
                 if parameter.requires_grad and layouts.has_values(parameter):
@@ -103,7 +75,7 @@ class LeafHooks:
                     if internals.hook_leaf(parameter, self._key, partial(self._reach, name)):
                         self._seen.add(id(parameter))
 
-    def end(self) -> None:
+    def _end(self) -> None:
         with self._lock:
             self._depth -= 1
             if not self._depth:

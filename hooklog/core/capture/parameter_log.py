@@ -130,7 +130,7 @@ class ParameterLog:
         self._read_updates(self._look_up(self._copied))
         self._before = {}
         orphans = frozenset(self._reached.intersection([*parameters, *self._copied]))
-        if self._diagnoses:
+        if self._diagnoses and self._latest is not None:
             # If these move between samples, they are trained after all: on other steps, or through copies.
             self._read_weight_norms(self._look_up(orphans | self.unreached()))
         return orphans

@@ -1,5 +1,6 @@
 """How this process relates to other ranks: which piece of a tensor it holds, and who trains on other data."""
 
+import gc
 import math
 import os
 from collections.abc import Iterable, Sequence
@@ -40,6 +41,13 @@ def is_dtensor(tensor: object) -> bool:
     return isinstance(tensor, internals.loaded_class("torch.distributed.tensor", "DTensor"))
 
 
+def is_whole(tensor: Tensor) -> bool:
+    """Its values are all here, and ordinary operations reach them."""
+    if type(tensor) in layouts.ORDINARY_TYPES:
+        return not internals.hidden_by(tensor)
+    return tensor.device.type not in ("cpu", "cuda") and not is_dtensor(tensor)
+
+
 def local(tensor: Tensor) -> tuple[Tensor, Placement | None]:
     """The detached values that this rank holds, and their place in the whole."""
     if type(tensor) is Tensor and not tensor.requires_grad:
@@ -77,6 +85,7 @@ class Topology:
         devices.refuse_traced_model(wrappers[-1])
         self.deepspeed = DeepSpeed(wrappers[-1])
         self._ddp_ranks: frozenset[int] | None = None
+        self._has_searched = False
         for wrapper in wrappers:
             if isinstance(wrapper, nn.parallel.DistributedDataParallel):
                 self._note(wrapper)
@@ -89,6 +98,13 @@ class Topology:
 
     def _note(self, wrapper: Any) -> None:
         self._ddp_ranks = frozenset(dist.get_process_group_ranks(wrapper.process_group))
+
+    def _search_for_ddp(self, model: nn.Module) -> None:
+        """A wrapper that the loop bypasses is never seen running. This is slow, and done once."""
+        for found in () if self._has_searched else gc.get_objects():
+            if issubclass(type(found), nn.parallel.DistributedDataParallel) and getattr(found, "module", None) is model:
+                self._note(found)
+        self._has_searched = True
 
     def describe(self, modules: Iterable[nn.Module]) -> tuple[frozenset[int] | None, bool]:
         """The ranks that train this model on other data, and whether it is tensor-parallel."""
@@ -108,6 +124,8 @@ class Topology:
             return frozenset(range(dist.get_world_size())), False
         fully_sharded = internals.loaded_class("torch.distributed.fsdp", "FSDPModule")
         uses_fsdp = any(isinstance(module, fully_sharded) for module in modules)
+        if self._ddp_ranks is None and not uses_fsdp:
+            self._search_for_ddp(modules[0])
         peers = self._ddp_ranks
         shardings = {
             (parameter.device_mesh, parameter.placements)  # type: ignore[attr-defined]

@@ -8,6 +8,7 @@ reads is just copied, and the background thread reduces many at once.
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from hooklog.core.reduce.draws import Draws
 from hooklog.core.reduce.on_device import OnDevice
 from hooklog.core.reduce.transfer import Transfer
 from hooklog.stats.ledger import Ledger
-from hooklog.stats.readings import Data, Norm, PendingCopy, Reader, Units, Values
+from hooklog.stats.readings import Data, Norm, Number, PendingCopy, Reader, Units, Values
 from hooklog.stats.summary import Summary
 
 SMALL = 8192
@@ -54,6 +55,16 @@ class Measure:
         values = dense if is_sent_as_it_is else layouts.real(dense)
         values = values.clone(memory_format=torch.contiguous_format)
         return values.numpy() if values.is_cpu else self._transfer.stage(values)
+
+    def number(self, single: Tensor, times: Tensor | None = None) -> Number:
+        """A tensor's one value. On a device this is one operation, for a float."""
+        if single.is_cpu:
+            return _only_value(single) * (1.0 if times is None else _only_value(times))
+        devices.refuse_traced(single)
+        with torch.no_grad():
+            if single.dtype not in layouts.PLAIN_FLOATS:
+                return self.copy(single)
+            return self._transfer.stage(single.clone() if times is None else single * times)
 
     def fold(self, ledger: Ledger) -> None:
         """Start copying what waits on a device, and pool what has come."""
@@ -180,6 +191,13 @@ class _TorchReader:
             return Units(self._whole(), axis, None if floor is None else self._whole(), floor or 0.0)
         units, self._extremes = self._measure.units(self._tensor, axis, floor, with_values)
         return units
+
+
+def _only_value(on_host: Tensor) -> float:
+    value: Any = on_host.tolist()
+    while type(value) is list:
+        (value,) = value
+    return float(value)
 
 
 def _require_values(tensor: Tensor) -> None:

@@ -1,18 +1,23 @@
 """Which optimizers train the model, and which of them numbers its steps."""
 
 import gc
+import numbers
 import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from hooklog.core.capture.parameter_log import Targets
+from hooklog.core.internals import parameter_ids
 from hooklog.core.model.deepspeed import DeepSpeed
 from hooklog.core.model.selection import Selection
-from hooklog.core.steps.updates import innermost, parameter_ids
+from hooklog.core.steps.updates import innermost
+from hooklog.schema import metrics
 
 # An optimizer takes over as the clock after this many steps with no tick. One that shares parameters with the
 # clock has replaced it; one that does not may be a critic that steps several times for each of the generator's.
@@ -112,6 +117,13 @@ class Clock:
         copied = alike & unclaimed if alike or held else {name for name in unclaimed if parameters[name].requires_grad}
         return Targets(held, copied, copies if copied else [])
 
+    def awaits_others(self, updated: Collection[int]) -> bool:
+        """Whether an optimizer that is not among these ids is known to step after the clock."""
+        known = list(self._known.items())
+        return any(
+            its.trains_model and its.trails and id(one) not in updated for one, its in known if not self.is_clock(one)
+        )
+
     def missed_by(self, sampled: Collection[int]) -> list[OptimizerRecord]:
         """Note that a scheduled sample had updates only of the optimizers with these ids."""
         missed = [self.look_up(optimizer) for optimizer in self.optimizers if id(optimizer) not in sampled]
@@ -123,6 +135,21 @@ class Clock:
         """The parameters that no known optimizer holds."""
         owned = parameter_ids(*self.optimizers)
         return {name for name, parameter in self._selection.live().items() if id(parameter) not in owned}
+
+    def holds_any(self, parameters: Sequence[Tensor]) -> bool:
+        """Whether any optimizer in the process does."""
+        self.search()
+        return not parameter_ids(*self._known).isdisjoint(map(id, parameters))
+
+    def rates(self, optimizer: Any) -> dict[str, Any]:
+        """Its groups' learning rates, by the names of their tags."""
+        place = self.optimizers.index(optimizer)
+        return {
+            f"{metrics.LEARNING_RATE}.{place}.{at}" if place or at else metrics.LEARNING_RATE: group["lr"]
+            for at, group in enumerate(optimizer.param_groups)
+            if isinstance(group.get("lr"), numbers.Real)
+            or (torch.is_tensor(group.get("lr")) and group["lr"].numel() == 1)
+        }
 
     def _outline(self, optimizer: Any) -> tuple[int, int]:
         return len(optimizer.param_groups), self._selection.version

@@ -1,23 +1,31 @@
 """Open and finish samples, keep hooks attached for exactly as long as one listens, and hand snapshots on."""
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from hooklog.config import Config
 from hooklog.core import internals
-from hooklog.core.capture import module_calls, tapping
+from hooklog.core.capture import backward_calls, module_calls, tapping
 from hooklog.core.capture.hooks import Hooks
 from hooklog.core.capture.leaf_hooks import LeafHooks
+from hooklog.core.capture.losses import Losses
 from hooklog.core.guard import Guard
+from hooklog.core.model.landmarks import Landmarks
 from hooklog.core.model.selection import Selection
 from hooklog.core.model.topology import Topology, is_distributed
 from hooklog.core.reduce.measure import Measure
 from hooklog.core.reduce.transfer import Transfer
 from hooklog.core.steps.clock import Clock
+from hooklog.core.steps.habits import Habits
+from hooklog.core.steps.inspection import Inspector
 from hooklog.core.steps.sample import Purpose, Sample
+from hooklog.core.steps.scalars import MAX_WAITING, ScalarLog
 from hooklog.core.steps.schedule import Schedule
+from hooklog.core.steps.updates import Update
 from hooklog.problems import listed
-from hooklog.stats.records import Snapshot
+from hooklog.stats.evidence import Evidence
+from hooklog.stats.records import Facts, Snapshot
 
 MAX_BACKLOG_BYTES = 64 * 2**20
 
@@ -54,12 +62,16 @@ class Recorder:
         self.captures: list[Sample] = []
         self._of_steps: Sequence[Sample | None] = ()
         self._overflow_known: int | None = None
-        self._gradient_mark: tuple[int, int] | None = None
+        self.losses = Losses(selection, topology.deepspeed, self._measure, guard)
+        self.scalars, self.habits, self.number = ScalarLog(), Habits(), self._measure.number
+        self._inspector = Inspector(Landmarks(selection), self.losses, self._measure)
 
     def start(self, receiver: Receiver) -> None:
         self._receiver = receiver
         module_calls.open_for(self._hooks, tapping.route)
         self._hooks.look_inside(self._config.record, self._measure)
+        self.losses.choose_witnesses()
+        backward_calls.observe(self.losses, True)
         for path, loses in internals.MISSING.items():
             self._problems.warn(loses, f"this release of torch has no {path}, so {loses}.")
 
@@ -74,6 +86,7 @@ class Recorder:
             self.captures.pop().close()
         self.listen(())
         self._hooks.look_inside((), self._measure)
+        backward_calls.observe(self.losses, False)
         module_calls.close_for(self._hooks)
 
     @property
@@ -108,6 +121,7 @@ class Recorder:
             self._measure,
             self._leaf_hooks,
             self._guard,
+            self._inspector,
             always_training,
             on_progress,
         )
@@ -121,19 +135,36 @@ class Recorder:
         else:
             self._hooks.detach()
 
-    def mark_gradient(self) -> None:
-        self._gradient_mark = self._last_gradient()
+    def note_update(self, update: Update, step: int, trails: bool) -> None:
+        """Any update of the model, sampled or not."""
+        self.scaler = update.scaler
+        self.scalars.add_losses(self.losses.used_by(update.optimizer, update.scaler), trails)
+        self.habits.note_update(update.optimizer, update.had_state, step)
 
-    def _last_gradient(self) -> tuple[int, int] | None:
-        slots = self._selection.all_parameters
-        parameter = slots[-1].get() if slots else None
-        gradient = None if parameter is None else parameter.grad
-        return None if gradient is None else (id(gradient), internals.version_of(gradient))
+    def step_ended(self, step: int) -> None:
+        """Any step, sampled or not."""
+        self.habits.note_modes(step, self.losses.backwards, self.losses.in_train_mode)
+        self.scalars.end_step(step)
+        if len(self.scalars.waiting) > MAX_WAITING:
+            self.send_scalars(step, but_the_last=True)
 
-    def has_had_a_backward(self) -> bool:
-        """With no hooks on, only `.grad` can tell. Zeroing it in place is one change, and a backward another."""
-        now, then = self._last_gradient(), self._gradient_mark
-        return now is not None and (then is None or now[0] != then[0] or now[1] > then[1] + 1)
+    def send_scalars(self, step: int, but_the_last: bool = False) -> None:
+        """With no sample to carry them."""
+        if rows := self.scalars.take(but_the_last):
+            facts = Facts(step, time.time(), 0.0, is_bare=True)
+            self._add_habits(facts.evidence)
+            self._transfer.send(Snapshot(facts, scalars=rows))
+
+    def send_lack_of_updates(self, sample: Sample, step: int) -> None:
+        if sample.inspection is not None:
+            evidence, ledger = sample.inspection.with_no_update(sample.backward_count)
+            self._transfer.send(Snapshot(Facts(step, time.time(), 0.0, evidence=evidence, is_bare=True), ledger))
+            self.hand_over()
+
+    def _add_habits(self, evidence: Evidence) -> None:
+        evidence.reset, evidence.eval_since = self.habits.reset, self.habits.eval_since
+        if evidence.eval_since is not None:
+            evidence.modal_layers = self._inspector.landmarks.modal_layers()
 
     def awaits_an_optimizer(self, sample: Sample) -> bool:
         waiting = {} if sample.parameters is None else sample.parameters.present()
@@ -172,9 +203,23 @@ class Recorder:
             facts.unreached = facts.unreached.difference(unowned if knows_owners else ())
             if log is not None:
                 facts.optimizers = self._clock.describe()
+            if snapshot.is_flight:
+                snapshot.scalars, facts.evidence.consumers = self.scalars.latest, self._inspector.consumers
+            elif not label:
+                self._add_what_came_between(snapshot, sample)
             self._transfer.send(snapshot)
         finally:
             sample.close()
+
+    def _add_what_came_between(self, snapshot: Snapshot, sample: Sample) -> None:
+        # The loss of an optimizer that follows the clock's may be yet to come.
+        snapshot.scalars = self.scalars.take(but_the_last=self._clock.awaits_others(sample.updated_by))
+        self.losses.choose_witnesses()
+        if sample.inspection is not None:
+            evidence, strays = snapshot.facts.evidence, self._inspector.landmarks.strays()
+            self._add_habits(evidence)
+            if sample.holds_parameters:
+                evidence.unregistered = tuple(name for name in strays if not self._clock.holds_any(strays[name]))
 
     def _unclaimed(self, sample: Sample, searches: bool) -> set[str]:
         unclaimed = set() if sample.parameters is None else self._clock.unclaimed()
@@ -195,6 +240,7 @@ class Recorder:
             if complete is not None:
                 complete(snapshot)
             # Copies land at different steps on different ranks, and all ranks must sample the same ones.
-            if not (snapshot.is_flight or facts.label or facts.step == self._overflow_known or is_distributed()):
+            is_sample = not (snapshot.is_flight or facts.label or facts.is_bare)
+            if is_sample and facts.step != self._overflow_known and not is_distributed():
                 self._schedule.note_overflow(snapshot.overflowed)
             self._receiver.submit(snapshot)

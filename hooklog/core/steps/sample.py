@@ -2,9 +2,11 @@
 
 import enum
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
+
+import torch
 
 from hooklog.config import Config
 from hooklog.core import internals
@@ -19,8 +21,10 @@ from hooklog.core.guard import Guard
 from hooklog.core.model.selection import Selection
 from hooklog.core.model.topology import Topology
 from hooklog.core.reduce.measure import Measure
-from hooklog.core.steps.updates import Update, parameter_ids
+from hooklog.core.steps.inspection import Inspection, Inspector
+from hooklog.core.steps.updates import Update
 from hooklog.probes.flight import Flight
+from hooklog.probes.learning_rates import RATE
 from hooklog.probes.registry import Probes
 from hooklog.stats.ledger import Ledger
 from hooklog.stats.readings import Data, PendingCopy, host
@@ -51,6 +55,7 @@ class Sample:
         measure: Measure,
         leaf_hooks: LeafHooks,
         guard: Guard,
+        inspector: Inspector,
         always_training: Callable[[], bool],
         on_progress: Callable[[], None],
     ) -> None:
@@ -69,6 +74,11 @@ class Sample:
             reader = ParameterReader(selection, topology.deepspeed, measure, guard.problems)
             by_hand, diagnoses = purpose is Purpose.STEP_BY_HAND, config.diagnose is not False
             self.parameters = ParameterLog(reader, probes, self.layers.kept.ledger, by_hand, diagnoses)
+        self._is_step = purpose in (Purpose.STEP, Purpose.STEP_BY_HAND)
+        self.inspection: Inspection | None = None
+        if self._is_step and config.diagnose is not False:
+            self.inspection = Inspection(inspector, self.layers.kept.ledger)
+            self.layers.on_output = self.inspection.output_seen
         self.backward_count = 0
         self.updated_by: set[int] = set()
         """The ids of the optimizers whose update it took."""
@@ -99,9 +109,13 @@ class Sample:
 
     def _pass_begins(self) -> None:
         self._topology.look_for_wrappers()
+        if self.inspection is not None:
+            self.inspection.pass_begins()
         self._on_progress()
 
-    def _backward_begins(self) -> None:
+    def _backward_begins(self, roots: Sequence[Any]) -> None:
+        if self.inspection is not None:
+            self._guard.run("reading the graph", self.inspection.backward_begins, roots)
         if self.backward_count:
             self._contributions.before_backward()
         elif not self._is_flight:
@@ -121,8 +135,14 @@ class Sample:
         if self.backward_count and self._unscaled_from is None:
             self._unscaled_from = self._scale_of(scaler)
 
-    def update_begins(self, update: Update, targets: Targets) -> None:
+    def update_begins(self, update: Update, targets: Targets, rates: Mapping[str, Any]) -> None:
         cleared = self._contributions.find_cleared(targets.held)
+        if self._is_step and id(update.optimizer) not in self.updated_by:
+            for name, rate in rates.items():
+                number = self._measure.number(rate) if torch.is_tensor(rate) else float(rate)
+                self.layers.kept.ledger.entries[RATE][name] = [number]
+            if self.inspection is not None:
+                self._guard.run("reading weights", self.inspection.update_begins, update, targets, bool(cleared))
         if self.parameters is not None:
             # Gradients assigned from `autograd.grad`, or an optimizer that steps within the backward.
             by_hand = (self.backwards.saw_autograd_grad and not self.backward_count) or internals.backward_id() != -1
@@ -136,7 +156,7 @@ class Sample:
         """`optimizer` is about to use its gradients. It may be one inside the update's own."""
         if self.parameters is not None:
             ledger = self._stepped[key].ledger
-            self.parameters.read_stepped(targets, parameter_ids(optimizer), ledger)
+            self.parameters.read_stepped(targets, internals.parameter_ids(optimizer), ledger)
             # A scaler leaves it to a fused optimizer to divide the scale out.
             scale = getattr(given_to_scaler, "grad_scale", None)
             self._stepped[key] = Segment(ledger, None if scale is None else self._measure.copy(scale))
@@ -144,6 +164,8 @@ class Sample:
     def update_ended(self, update: Update, targets: Targets, is_own: bool) -> None:
         """An update that is not its own belongs to the step before, or to another model under the same scaler."""
         gradients = Ledger()
+        if self.inspection is not None:
+            self.inspection.update_ended(targets, is_own)
         if is_own or self._is_flight:
             self._contributions.use(targets.names, is_final=not self._is_flight)
         else:
@@ -197,6 +219,8 @@ class Sample:
             facts.unreached = self.parameters.unreached() if self.backward_count else frozenset()
             facts.gradients_whole = self.parameters.reader.whole
             facts.peers, facts.tensor_parallel = self._topology.describe(selection.modules())
+        if self.inspection is not None:
+            facts.evidence = self.inspection.finish()
         if label and scaler is not None and (gradients.entries or self._contributions.lack_a_scale):
             self._contributions.drop_unscaled()
             self._problems.warn(
@@ -216,4 +240,4 @@ class Sample:
         self.backwards.detach()
         self.layers.close()
         self._contributions.clear()
-        self.parameters, self._segments = None, []
+        self.parameters, self.inspection, self._segments = None, None, []

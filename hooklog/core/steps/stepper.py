@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from hooklog.config import Config
 from hooklog.core import internals
 from hooklog.core.capture.parameter_log import Targets
@@ -21,6 +23,7 @@ from hooklog.core.steps.updates import Update
 MAX_BACKWARDS_WITHOUT_STEP = 1000
 MAX_PASSES_WITHOUT_STEP = 100_000
 _SUSPICIOUS_BACKWARDS = 20
+_THROWN_AWAY = 200
 
 _NO_STEP = (
     "the model keeps training, but no optimizer has stepped its parameters, so no step has ended. If you update "
@@ -60,16 +63,21 @@ class Stepper:
         self._flight: Sample | None = None
         self._ended: _Ended | None = None
         self._is_closed = self._is_under_way = self._is_paused = False
-        self._was_requested = self._is_extra = self._is_dropping = False
+        self._was_requested = self._is_extra = self._is_dropping = self._has_missed_updates = False
         self._last_written: int | None = None
         self._last_ended: int | None = None
         self._change: tuple[Config, Callable[[], None]] | None = None
+        self._backwards_before = 0
         self._trailed_at: tuple[int, int] | None = None
         """How far the open sample had come when the latest update went to the step before it."""
 
     @property
     def is_idle(self) -> bool:
         return not (self._sample or self._flight or self._ended or self._recorder.captures or self._is_dropping)
+
+    @property
+    def _has_had_a_backward(self) -> bool:
+        return self._recorder.losses.backwards > self._backwards_before
 
     # Where steps begin and end.
 
@@ -104,13 +112,13 @@ class Stepper:
             # A new optimizer has taken over as the clock. What was recorded meanwhile spans several steps.
             self._schedule.requested |= self._sample is not None
             self._run("dropping a sample", self._discard)
+            self._recorder.scalars.take_over(numbers.step, steps)
             numbers.step += steps - 1
         try:
             if numbers.counter is not None:
                 self._run("reading the step counter", numbers.read_counter)
             self._end()
         finally:
-            self._run("ending a step", self._recorder.mark_gradient)
             numbers.step, self._is_under_way = numbers.step + numbers.stride, True
             # Most steps are not sampled, and have nothing to open.
             if (
@@ -124,7 +132,7 @@ class Stepper:
     def sample_next(self) -> None:
         if self._is_closed or (self._sample is not None and self._sample.is_empty):
             return
-        if self._ends is StepEnd.TRAINER or self._sample is not None or self._recorder.has_had_a_backward():
+        if self._ends is StepEnd.TRAINER or self._sample is not None or self._has_had_a_backward:
             self._schedule.requested = True
         else:
             self._was_requested = True
@@ -135,7 +143,7 @@ class Stepper:
         """From the next step that has not had a forward. In a plain loop that one may be open already."""
         self._change = config, on_change
         has_begun = any(sample is not None and not sample.is_empty for sample in (self._sample, self._flight))
-        if self._ends is not StepEnd.TRAINER and not (has_begun or self._recorder.has_had_a_backward()):
+        if self._ends is not StepEnd.TRAINER and not (has_begun or self._has_had_a_backward):
             self._run("changing settings", self._reopen)
 
     def _reopen(self) -> None:
@@ -152,32 +160,51 @@ class Stepper:
             self._recorder.configure(config)
             on_change()
 
+    def log(self, name: str, value: Any) -> None:
+        if not (self._is_closed or internals.is_tracing()):
+            self._run("keeping a logged value", self._log, name, value)
+
+    def _log(self, name: str, value: Any) -> None:
+        number = self._recorder.number(value) if isinstance(value, Tensor) else float(value)
+        self._recorder.scalars.log(name, number, to_ended=not self._is_under_way)
+
     def go_on_from(self, step: int) -> None:
         self._run("dropping a sample", self._discard)
         self._schedule.restart()
         self._is_under_way, self._last_ended = False, None
         self.flush()
+        self._recorder.scalars.discard_open()
         self.begin(step)
 
     def flush(self) -> None:
         self._run("finishing a sample", self._finish_ended)
+        self._run("sending the loss", self._recorder.send_scalars, self.numbers.step)
         self._recorder.hand_over(wait=True)
 
     def close(self) -> None:
         """Finish a step under way too, if anything of it was recorded."""
         self._is_closed = True
         self._run("finishing a sample", self._finish_ended)
-        sample = self._sample
+        if self._is_under_way:
+            self._run("finishing a sample", self._end_early)
+        self.flush()
+
+    def _end_early(self) -> None:
+        sample, recorder = self._sample, self._recorder
         # Passes that an optimizer of the last step has used begin no new one.
-        if sample is not None and not sample.is_empty and (sample.updated_by or sample.progress != self._trailed_at):
-            self._run("reading the step counter", self.numbers.read_counter)
-            if self.numbers.step != self._last_written:
-                self._sample = None
-                is_explained = sample.parameters is not None and sample.parameters.consumed
-                if self._lacks_a_clock() and sample.backward_count >= _SUSPICIOUS_BACKWARDS and not is_explained:
-                    self._problems.warn("no step", _NO_STEP)
-                self._run("finishing a sample", self._recorder.finish_step, sample, self.numbers.step, False)
-        self._recorder.hand_over(wait=True)
+        has_begun = sample and not sample.is_empty and (sample.updated_by or sample.progress != self._trailed_at)
+        if has_begun or recorder.scalars.has_open:
+            self.numbers.read_counter()
+            recorder.step_ended(self.numbers.step)
+        if sample is None or not has_begun or self.numbers.step == self._last_written:
+            return
+        self._sample = None
+        if self._lacks_a_clock() and sample.backward_count >= _SUSPICIOUS_BACKWARDS:
+            if sample.parameters is None or not sample.parameters.consumed:  # which has its own warning
+                self._problems.warn("no step", _NO_STEP)
+            if recorder.losses.thrown_away >= _SUSPICIOUS_BACKWARDS:
+                recorder.send_lack_of_updates(sample, self.numbers.step)
+        recorder.finish_step(sample, self.numbers.step, awaits_optimizers=False)
 
     def abandon(self) -> None:
         self._is_closed, ended, self._ended = True, self._ended, None
@@ -221,9 +248,21 @@ class Stepper:
             self._is_under_way, self._last_ended = False, self.numbers.step
             if self.first_ended is None:
                 self.first_ended = self.numbers.step
+            self._run("keeping the loss", self._end_scalars)
             if not self.is_idle:
                 self._run("finishing a sample", self._end_samples, self.numbers.step)
             self._recorder.hand_over()
+
+    def _end_scalars(self) -> None:
+        recorder = self._recorder
+        self._backwards_before = recorder.losses.backwards
+        if self._ends is StepEnd.USER and not self.has_updated:
+            # The loop updates the parameters with no optimizer.
+            if recorder.scaler is not None:
+                recorder.losses.unscale(recorder.scaler)
+            recorder.scalars.add_losses(recorder.losses.take())
+        self.has_updated = False
+        recorder.step_ended(self.numbers.step)
 
     def _end_samples(self, step: int) -> None:
         """Hooks stay as they are until the next step begins, or this one pauses."""
@@ -270,6 +309,10 @@ class Stepper:
         sample = self._sample or self._flight
         if sample is None or self._clock.ticks or not self._lacks_a_clock():
             return
+        is_due = self._recorder.losses.thrown_away == _THROWN_AWAY and not self._has_missed_updates
+        if is_due or sample.backward_count >= MAX_BACKWARDS_WITHOUT_STEP:
+            self._has_missed_updates = True
+            self._recorder.send_lack_of_updates(sample, self.numbers.step)
         if sample.backward_count >= MAX_BACKWARDS_WITHOUT_STEP or sample.layers.passes.count >= MAX_PASSES_WITHOUT_STEP:
             self._schedule.requested = self._sample is not None
             self._discard()
@@ -280,8 +323,10 @@ class Stepper:
     # Its updates.
 
     def scaler_unscales(self, scaler: Any) -> None:
-        for sample in () if self.is_idle or internals.is_capturing() else self._all_samples():
-            self._run("reading the loss scale", sample.unscales, scaler)
+        if not internals.is_capturing():
+            self._run("reading the loss scale", self._recorder.losses.unscale, scaler)
+            for sample in self._all_samples():
+                self._run("reading the loss scale", sample.unscales, scaler)
 
     def update_begins(self, update: Update) -> None:
         if not (self.is_idle or internals.is_capturing()):
@@ -290,7 +335,7 @@ class Stepper:
     def update_ended(self, update: Update) -> None:
         if self._ends_at_updates and self.is_idle and self._clock.ticks_with(update.optimizer):
             # Most updates end one step, of which nothing was recorded.
-            self._recorder.scaler = update.scaler
+            self._run("keeping the loss", self._recorder.note_update, update, self.numbers.step, False)
             self.advance()
         elif steps := self._run("following an optimizer", self._follow_update, update):
             self.advance(steps)
@@ -304,13 +349,14 @@ class Stepper:
         if samples := self._updated_by(update, known):
             targets = self._clock.targets(update.optimizer)
             for sample in samples:
-                sample.update_begins(update, targets)
+                sample.update_begins(update, targets, self._clock.rates(update.optimizer))
 
     def _follow_update(self, update: Update) -> int:
         """The number of steps that it ends comes back."""
         known, step = self._clock.note_stepping(update.optimizer), self.numbers.step
         if known.trains_model:
-            self._recorder.scaler, self.has_updated = update.scaler, True
+            self.has_updated = True
+            self._recorder.note_update(update, step, self._trails(update, known))
             known.note_update(step - self._trails(update, known))
             self._schedule.add(known.step_to_make_up(step))
         if not self.is_idle and (known.trains_model or (update.scaler and update.scaler is self._recorder.scaler)):

@@ -25,6 +25,7 @@ class Update:
     stepped: bool = False
     """The optimizer's own `step` ran. A fused one runs even when its gradients overflowed."""
     inner_steps: int = 0
+    had_state: bool = True
     readers: list[Callable[[Any], None]] = field(default_factory=list)
     """Each is called with an optimizer as it is about to use its gradients: after its pre-hooks, and its closure."""
 
@@ -154,6 +155,7 @@ def _after_step(*_: Any) -> None:
 
 
 def _begin(update: Update) -> None:
+    update.had_state = bool(getattr(update.optimizer, "state", None))
     for listener in tuple(_listeners):
         listener.update_begins(update)
     _open.stack.append(update)
@@ -168,16 +170,11 @@ def innermost(optimizer: Any) -> Any:
     )
 
 
-def parameter_ids(*optimizers: Any) -> set[int]:
-    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    return {id(parameter) for group in groups for parameter in group["params"]}
-
-
 def _is_part_of(inner: Any, outer: Any) -> bool:
     """A subclass that calls `super().step()`, or a wrapper such as ZeroRedundancyOptimizer, makes one update."""
     if inner is outer:
         return True
-    owned = parameter_ids(outer)
+    owned = internals.parameter_ids(outer)
     return all(id(parameter) in owned for group in inner.param_groups for parameter in group["params"][:1])
 
 

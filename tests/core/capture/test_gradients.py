@@ -308,9 +308,8 @@ def test_gradients_kept_outside_grad(folder):
     with warns_once("nothing in .grad"), hooklog.watch(model, folder, every=1):
         train(model, 3, batch=(1, 1))
     logged = Logged(folder)
-    assert (
-        not logged.names("grad_norm") and not logged.names("overview") and logged.steps("grad_output_norm") == [0, 1, 2]
-    )
+    assert not logged.names("grad_norm") and logged.names("overview") == {"learning_rate"}
+    assert logged.steps("grad_output_norm") == [0, 1, 2]
 
 
 def test_optimizers_that_step_inside_the_backward(folder):

@@ -68,14 +68,16 @@ def test_one_copy_for_each_sampled_step(simulated):
 
 def test_device_operations_for_each_tensor(simulated):
     counts = simulated[1]["operations"]
-    assert counts["unsampled"] == {}
+    assert counts["unsampled"] == {"mul": 1}  # the copy of the loss
     # Five outputs and the input: five ops each, which give the outputs' units too. One for three gradients' units.
-    # Five output gradients: one each. One for all parameters' gradients, one for them as they are stepped, and one
-    # for their values, which tells where a NaN was born. Then the packing and the copy.
+    # Five output gradients: one each. Three for all parameters: their gradients, those that the optimizer is given,
+    # and their values, which tell where a NaN was born. The loss, and a corner of the last output. Then the packing
+    # and the copy.
     assert counts["sampled"] == {
         "aminmax": 6,
         "var_mean": 6,
-        "mul": 6,
+        "mul": 6 + 1,
+        "clone": 1,
         "index_select": 6,
         "linalg_vector_norm": 6 + 3,
         "_foreach_norm": 5 + 3,

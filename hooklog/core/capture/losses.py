@@ -1,0 +1,190 @@
+"""Keep what each backward starts from, at every step, until an update uses its gradients or the loop clears them.
+
+With no hook on anything, only `.grad` can tell whether a backward reached the model and what became of it. Looking
+at every parameter would cost too much, so a few stand for all: the witnesses.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import compress
+from operator import is_, ne
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+
+from hooklog.core import internals
+from hooklog.core.capture.backward_calls import Ending
+from hooklog.core.guard import Guard
+from hooklog.core.model import topology
+from hooklog.core.model.deepspeed import DeepSpeed
+from hooklog.core.model.selection import Selection, Slot
+from hooklog.core.reduce import layouts
+from hooklog.core.reduce.measure import Measure
+from hooklog.stats.readings import Number
+from hooklog.stats.records import Loss
+
+_WITNESSES, _MOST_WITNESSES = 5, 16
+_MOST_PENDING = 4096
+_ALL = -1
+_is_none = partial(is_, None)
+
+_BITS = [1 << at for at in range(_MOST_WITNESSES)]
+
+_Mark = tuple[int, int] | None
+"""A gradient's identity and version."""
+
+
+class Losses:
+    def __init__(self, selection: Selection, deepspeed: DeepSpeed, measure: Measure, guard: Guard) -> None:
+        self._selection, self._deepspeed, self._measure, self._run = selection, deepspeed, measure, guard.run
+        self._witnesses: list[Slot] = []
+        self._places: list[tuple[Any, str]] = []
+        """Each one's table of parameters, and its key there."""
+        self._held: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        """The witnesses that each optimizer holds."""
+        self._is_opaque = self._has_chosen_again = False
+        self._pending: list[Loss] = []
+        self._left: list[_Mark] = []
+        self._carried = 0
+        """The witnesses whose gradient an update has used, and nothing has set to None since."""
+        self.backwards = 0
+        """Those that reached the model."""
+        self.thrown_away = 0
+        """Those in train mode whose gradients were cleared before any update."""
+        self.in_train_mode = 0
+
+    def choose_witnesses(self) -> None:
+        """The smallest trainable parameter of each stretch of the model."""
+        live = [(slot, found) for slot in self._selection.all_parameters if (found := slot.get()) is not None]
+        trained = [(slot, found) for slot, found in live if found.requires_grad or found.grad is not None] or live
+        sized = [(slot, found.numel() if layouts.has_values(found) else 0) for slot, found in trained]
+        count = min(_WITNESSES, len(sized))
+        stretches = (sized[len(sized) * at // count : len(sized) * (at + 1) // count] for at in range(count))
+        chosen = [min(stretch, key=lambda entry: entry[1])[0] for stretch in stretches]
+        if [slot.name for slot in chosen] != [slot.name for slot in self._witnesses[: len(chosen)]]:
+            self._witnesses, self._carried, self._left = chosen, 0, []
+            for pending in self._pending:
+                pending.reached = _ALL
+        self._witnesses[: len(chosen)] = chosen
+        self._find_places()
+        self._held.clear()
+        self._has_chosen_again = False
+        # FSDP and DeepSpeed keep gradients where their fate cannot be seen, so there every backward counts.
+        self._is_opaque = any(topology.is_dtensor(found) or internals.hidden_by(found) for _, found in trained[-2:])
+
+    def _find_places(self) -> None:
+        modules = ((slot.module(), slot.attribute) for slot in self._witnesses)
+        self._places = [({} if module is None else internals.parameter_table(module), key) for module, key in modules]
+
+    def _marks(self) -> list[_Mark]:
+        try:
+            return internals.gradient_marks(self._places)
+        except (KeyError, AttributeError, RuntimeError):
+            # A witness has been removed, or its gradient was made in inference mode.
+            gradients = (getattr(slot.get(), "grad", None) for slot in self._witnesses)
+            return [None if grad is None else (id(grad), internals.version_of(grad)) for grad in gradients]
+
+    def backward_begins(self, roots: Sequence[Any], gradients: Sequence[Any], accumulates: bool) -> Ending:
+        is_outermost = accumulates and internals.backward_id() == -1
+        return self._run("keeping the loss", self._begin, roots, gradients) if is_outermost else None
+
+    def _begin(self, roots: Sequence[Any], gradients: Sequence[Any]) -> Ending:
+        marks = self._marks()
+        if self._pending and marks != self._left and not self._is_opaque:
+            self._forget_cleared(marks)
+        if self._carried:
+            self._carried &= sum(compress(_BITS, marks))
+        terms: list[Any] = [*map(self._term, roots, gradients)]
+        pending = Loss(None if any(map(_is_none, terms)) else terms)
+        if len(self._pending) >= _MOST_PENDING:
+            self._pending, pending.terms = [], None
+        self._pending.append(pending)
+        return partial(self._run, "keeping the loss", self._end, pending, marks)
+
+    def _term(self, root: Any, gradient: Any) -> Number | None:
+        """A pipeline stage starts from a whole tensor, and never sees the loss."""
+        if not isinstance(root, Tensor) or root.numel() != 1 or not root.is_floating_point():
+            return None
+        if type(root) is not Tensor:
+            if topology.is_dtensor(root):
+                if any(placement.is_partial() for placement in root.placements):  # type: ignore[attr-defined]
+                    return None
+                root, gradient = topology.local(root)[0], topology.local(gradient)[0]
+            elif internals.is_fake(root):
+                return None
+        return None if root.is_meta else self._measure.number(root, times=gradient)
+
+    def _end(self, pending: Loss, before: list[_Mark]) -> None:
+        self._left = after = self._marks()
+        if pending in self._pending and not (self._is_opaque or self._deepspeed.engine is not None):
+            pending.reached = sum(compress(_BITS, map(ne, before, after)))
+            if not pending.reached:
+                self._pending.remove(pending)
+                return
+        self.backwards += 1
+        self.in_train_mode += getattr(self._selection.model(), "training", False)
+
+    def _forget_cleared(self, marks: list[_Mark]) -> None:
+        cleared = unsure = 0
+        for at, (slot, old, new) in enumerate(zip(self._witnesses, self._left, marks)):
+            if old != new and any(pending.reached >> at & 1 for pending in self._pending):
+                gradient = None if new is None else slot.get().grad  # type: ignore[union-attr]
+                if gradient is not None and not (gradient.is_cpu and layouts.is_dense(gradient)):
+                    unsure |= 1 << at  # zeroed or only rescaled: a device could tell only after a sync
+                elif gradient is None or not gradient.any():
+                    cleared |= 1 << at
+        for pending in self._pending:
+            pending.reached &= ~cleared
+            if pending.reached and not pending.reached & ~unsure:
+                pending.terms = None
+        kept = [pending for pending in self._pending if pending.reached]
+        if getattr(self._selection.model(), "training", False):
+            self.thrown_away += len(self._pending) - len(kept)
+        self._pending = kept
+
+    def unscale(self, scaler: Any) -> None:
+        """All backwards since the last update share the scaler's present scale."""
+        if waiting := [pending for pending in self._pending if pending.scale is None]:
+            scale = internals.loss_scale(scaler)
+            number = None if scale is None else self._measure.number(scale)
+            for pending in waiting:
+                pending.scale, pending.terms = number, None if number is None else pending.terms
+
+    def used_by(self, optimizer: Any, scaler: Any) -> list[Loss]:
+        """The losses whose gradients this update used."""
+        if not self._pending and not self._has_chosen_again:
+            self.choose_witnesses()
+            self._has_chosen_again = True
+        if scaler is not None:
+            self.unscale(scaler)
+        held = self._held.get(optimizer)
+        if held is None:
+            held = self._held[optimizer] = self._witnesses_of(optimizer)
+        self._carried |= held
+        return self.take(held or _ALL)
+
+    def take(self, among: int = _ALL) -> list[Loss]:
+        used: list[Loss] = []
+        waiting, self._pending = self._pending, []
+        for pending in waiting:
+            (used if pending.reached & among else self._pending).append(pending)
+        return [Loss(None)] if used and self._deepspeed.scales_the_loss else used
+
+    def _witnesses_of(self, optimizer: Any) -> int:
+        own = internals.parameter_ids(optimizer)
+        held = sum(1 << at for at, slot in enumerate(self._witnesses) if id(slot.get()) in own)
+        if not held and len(self._witnesses) < _MOST_WITNESSES:
+            slots = (slot for slot in reversed(self._selection.all_parameters) if id(slot.get()) in own)
+            if (slot := next(slots, None)) is not None:
+                self._witnesses.append(slot)
+                self._find_places()
+                del self._left[len(self._witnesses) - 1 :]
+                held = 1 << len(self._witnesses) - 1
+        return held
+
+    def carried_gradients(self) -> Iterator[tuple[str, Tensor]]:
+        """Gradients that an update has used already. They may have been zeroed in place since."""
+        for at, slot in enumerate(() if self._is_opaque else self._witnesses):
+            if self._carried >> at & 1 and (found := slot.get()) is not None and found.grad is not None:
+                yield slot.name, found.grad

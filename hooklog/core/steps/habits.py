@@ -1,0 +1,44 @@
+"""What the loop does from step to step that no single sample can show. It costs no tensor operation."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from hooklog.core import internals
+from hooklog.stats.evidence import StateReset
+
+# Momentum is back within a few steps, and L-BFGS is often made anew on purpose.
+_LOSES_LITTLE = ("SGD", "LBFGS")
+# Inner loops, as in meta-learning, make an optimizer for a few steps at a time.
+_LONG_LIVED = 30
+
+
+class Habits:
+    def __init__(self) -> None:
+        self.eval_since: int | None = None
+        self.reset: StateReset | None = None
+        self._was_training = False
+        self._counts = (0, 0)
+        self._known: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
+        self._state_since: dict[tuple[object, ...], int] = {}
+
+    def note_modes(self, step: int, backwards: int, in_train_mode: int) -> None:
+        """As a step ends, with the running counts of backwards."""
+        before, self._counts = self._counts, (backwards, in_train_mode)
+        if in_train_mode > before[1]:
+            self._was_training, self.eval_since = True, None
+        elif backwards > before[0] and self._was_training and self.eval_since is None:
+            self.eval_since = step
+
+    def note_update(self, optimizer: Any, had_state: bool, step: int) -> None:
+        """An optimizer with other parameters or settings than the last is a new phase of training, and no loss."""
+        if (had_state and optimizer in self._known) or not getattr(optimizer, "state", None):
+            return
+        self._known[optimizer] = None
+        name, groups = type(optimizer).__name__, optimizer.param_groups
+        rates = tuple(rate for group in groups if isinstance(rate := group.get("initial_lr", group.get("lr")), float))
+        key = (name, rates, hash(frozenset(internals.parameter_ids(optimizer))))
+        updates = step - self._state_since.get(key, step)
+        if not had_state and name not in _LOSES_LITTLE and (updates == 1 or updates >= _LONG_LIVED):
+            self.reset = self.reset or StateReset(step, name, updates)
+        if not had_state or key not in self._state_since:
+            self._state_since = {**dict(list(self._state_since.items())[-1000:]), key: step}

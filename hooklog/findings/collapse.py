@@ -1,0 +1,57 @@
+"""An output no longer depends on the example, or a layer's units are copies of each other."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from hooklog.config import Thresholds
+from hooklog.findings.trace import Symptom, Trace
+from hooklog.stats.evidence import GRAD_CORNER, OUTPUT_CORNER, WEIGHT_CORNER
+from hooklog.stats.summary import Array
+
+KIND = "collapse"
+# Fewer examples or features may agree by chance, or by right: a value head, a critic at its equilibrium.
+_LEAST = 8
+_LEAST_UNITS = 4
+
+
+def copied_units(trace: Trace) -> Iterator[Symptom]:
+    """Equal weights part at the next update, unless their gradients are equal too."""
+    for name, gradient in trace.report[GRAD_CORNER].items():
+        weight, parameter = trace.report[WEIGHT_CORNER][name], trace.report.facts.parameters.get(name)
+        if parameter is not None and len(weight) >= _LEAST_UNITS and _rows_agree(weight) and _rows_agree(gradient):
+            message = (
+                f"The units of {name} have the same weights and get the same gradients, so they will stay copies of "
+                "one unit. Look at the line that initialises them, and draw the weights at random."
+            )
+            yield Symptom(KIND, parameter.layer, -1, message)
+            return
+
+
+def _rows_agree(corner: Array) -> bool:
+    return bool(np.ptp(corner, axis=0).max() < 1e-4 * np.abs(corner).max())
+
+
+class OutputCollapse:
+    def __init__(self, limits: Thresholds) -> None:
+        self._limit = limits.collapse
+        self._best: dict[str, tuple[float, float]] = {}
+        """The most that each output has varied over a batch: as a share of its size, and outright."""
+
+    def __call__(self, trace: Trace) -> Iterator[Symptom]:
+        for name, corner in trace.report[OUTPUT_CORNER].items():
+            values = corner.reshape(len(corner), -1)
+            if min(values.shape) < _LEAST or not 0 < (size := float(np.sqrt(np.mean(values**2)))) < np.inf:
+                continue
+            spread = float(np.sqrt(values.var(axis=0).mean()))
+            best_share, best_spread = self._best.get(name, (0.0, 0.0))
+            self._best[name] = (max(best_share, spread / size), max(best_spread, spread))
+            # An output that learns a large mean also varies little beside its size, but no less than it did.
+            if spread / size < min(self._limit, best_share / 10) and spread < best_spread / 5:
+                message = (
+                    f"Its output hardly depends on the example: over a batch it varies by {spread / size:.2g} of its "
+                    f"size, where it once did by {best_share:.2g}. See whether a constant output can minimise the loss "
+                    f"of {trace.the_backward}, as when a stop-gradient or negative pairs are missing; or else lower the "
+                    "learning rate."
+                )
+                yield Symptom(KIND, name, trace.position_of(name), message, tentative=True)
