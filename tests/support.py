@@ -21,6 +21,7 @@ import hooklog
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 _INHERITED_PATH = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "MASTER_ADDR": "127.0.0.1"}
 EVERYTHING = ["activations", "gradients", "inputs", "gradient_histograms", "weights", "updates"]
 
 
@@ -65,9 +66,9 @@ class Logged:
         }
 
 
-def assert_same_figures(actual, expected, rel=1e-4, abs=1e-6, same_draws=True):
+def assert_same_figures(actual, expected, rel=1e-4, abs=1e-6, same_draws=True, but=()):
     """The share of zeros is among the drawn values, so where the draws differ it is held to a histogram's 0.02."""
-    found, wanted = actual.scalars(), expected.scalars()
+    found, wanted = ({key: v for key, v in each.scalars().items() if key[0] not in but} for each in (actual, expected))
     assert found, "nothing was written"
     for key in [key for key in wanted if "activation_zeros/" in key[0] and not same_draws]:
         assert found.pop(key) == pytest.approx(wanted.pop(key), abs=0.02), key
@@ -221,11 +222,21 @@ def run_python(code, *arguments, check=True, **environment):
     return result
 
 
+def torchrun(count, script, *arguments):
+    launch = ["--nproc-per-node", count, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    run_python("from torch.distributed.run import main; main()", *launch, script, *arguments, **LOOPBACK)
+
+
 def has_hooks(model):
-    return any(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or "forward" in vars(module)
-        or "__deepcopy__" in vars(module)
-        for module in model.modules()
-    ) or any(parameter._backward_hooks for parameter in model.parameters())
+    """Or whether anything else stands in the way of a module's call."""
+    return (
+        nn.Module.__call__.__module__.startswith("hooklog")
+        or any(
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or "forward" in vars(module)
+            or "__deepcopy__" in vars(module)
+            for module in model.modules()
+        )
+        or any(parameter._backward_hooks for parameter in model.parameters())
+    )

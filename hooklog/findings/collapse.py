@@ -51,7 +51,7 @@ class OutputCollapse:
                 message = (
                     f"Its output hardly depends on the example: over a batch it varies by {spread / size:.2g} of its "
                     f"size, where it once did by {best_share:.2g}. See whether a constant output can minimise the loss "
-                    f"of {trace.the_backward}, as when a stop-gradient or negative pairs are missing; or else lower the "
-                    "learning rate."
+                    f"of {trace.the_backward}, as when a stop-gradient or negative pairs are missing; or else lower "
+                    "the learning rate."
                 )
                 yield Symptom(KIND, name, trace.position_of(name), message, tentative=True)

@@ -4,13 +4,12 @@ import importlib.util
 import json
 import math
 import os
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from scripts.ranks import DATA, OPTIONS, build, fit
-from support import TESTS, Logged, assert_same_figures, run_python
+from support import LOOPBACK, TESTS, Logged, assert_same_figures, run_python, torchrun
 
 import hooklog
 
@@ -21,24 +20,17 @@ OTHERS = """
     ddp_compiled tensor_parallel_plain_outputs fsdp1 fsdp1_with_original_parameters one_and_five nan_on_the_last_rank
     flight_recorder scaler_overflow capture_on_every_rank only_rank_0_watches only_rank_0_watches_fsdp2
     large_message only_rank_1_watches unrelated_models clock_options incident_before_an_older_sample
-    lagging_rank dead_rank
+    ddp_bypassed ddp_bypassed_and_made_after_watch lagging_rank dead_rank
 """
 ON_FOUR = ["ddp", "fsdp2", "hsdp", "tensor_parallel", "fsdp2_with_tensor_parallel"]
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "MASTER_ADDR": "127.0.0.1"}
+# Each rank has its own, and rank 0's is written.
+LOSS = "overview/loss"
 
 
 class Ranks:
     def __init__(self, root, count, scenarios, script="ranks.py"):
         self.root = root
-        launch = [
-            "--nproc-per-node",
-            count,
-            "--rdzv-backend=c10d",
-            "--rdzv-endpoint=127.0.0.1:0",
-            "--local-addr=127.0.0.1",
-        ]
-        torchrun = "from torch.distributed.run import main; main()"
-        run_python(torchrun, *launch, TESTS / "scripts" / script, root, *scenarios, **LOOPBACK)
+        torchrun(count, TESTS / "scripts" / script, root, *scenarios)
 
     def logged(self, name):
         return Logged(self.root / name)
@@ -79,7 +71,10 @@ def only(logged, *metrics, steps=(0, 1, 2), names=None):
     return {
         (tag, step): value
         for (tag, step), value in logged.scalars().items()
-        if tag.partition("/")[0] in metrics and step in steps and (names is None or tag.partition("/")[2] in names)
+        if tag != LOSS
+        and tag.partition("/")[0] in metrics
+        and step in steps
+        and (names is None or tag.partition("/")[2] in names)
     }
 
 
@@ -97,7 +92,7 @@ def check_pooled(ranks, name, joined):
     ranks.assert_warned(name)
     assert len(os.listdir(ranks.root / name)) == 1
     if "tensor_parallel" not in name:
-        assert_same_figures(logged, joined, same_draws=False)
+        assert_same_figures(logged, joined, same_draws=False, but=[LOSS])
         assert logged["dead_units/1"][0] >= 0.25 and ranks.marks(name) == {}
         return
     assert_agree(logged, joined, *OF_PARAMETERS)
@@ -122,14 +117,25 @@ def test_lightning_strategies(strategies):
         fit(model)
     run_python(TESTS / "scripts" / "lightning_ranks.py", *strategies, **LOOPBACK)
     for logged in map(Logged, strategies):
-        assert_same_figures(logged, Logged("joined"), same_draws=False)
+        assert_same_figures(logged, Logged("joined"), same_draws=False, but=[LOSS])
         assert "activations/model" in logged
     assert not Path("runs").exists()
 
 
+@pytest.mark.parametrize("name", ["ddp", "fsdp2", "fsdp1"])
+def test_the_loss_is_rank_0_s_own(two, name):
+    own = build()(DATA[0, :, :4]).square().mean().item()
+    assert list(two.logged(name)[LOSS]) == [0, 1, 2] and two.logged(name)[LOSS][0] == pytest.approx(own)
+
+
+@pytest.mark.parametrize("name", ["ddp_bypassed", "ddp_bypassed_and_made_after_watch"])
+def test_replicas_that_have_parted(two, name):
+    assert two.said(name)["result"] == [["replica_drift", "0", 1]]
+
+
 def test_training_is_unchanged_and_only_rank_0_has_a_folder(two):
-    assert two.said("ddp")["result"] == {"log_dir": str(two.root / "ddp"), "identical": True}
-    assert two.said("ddp", 1)["result"] == {"log_dir": None, "identical": True}
+    assert two.said("ddp")["result"] == {"log_dir": str(two.root / "ddp"), "identical": True, "findings": 0}
+    assert two.said("ddp", 1)["result"] == {"log_dir": None, "identical": True, "findings": 0}
 
 
 def test_a_pooled_histogram(four):

@@ -70,7 +70,21 @@ def ddp(folder):
         fit(model, *mine(), lambda last: nullcontext() if last else model.no_sync())
     unwatched = DistributedDataParallel(build())
     fit(unwatched, *mine(), lambda last: nullcontext() if last else unwatched.no_sync())
-    return {"log_dir": watcher.log_dir, "identical": all(map(torch.equal, model.parameters(), unwatched.parameters()))}
+    identical = all(map(torch.equal, model.parameters(), unwatched.parameters()))
+    return {"log_dir": watcher.log_dir, "identical": identical, "findings": len(watcher.findings)}
+
+
+def ddp_bypassed(folder, watches_the_wrapper=True):
+    model = nn.Sequential(nn.Linear(6, 16), nn.Linear(16, 3))
+    watcher = None if watches_the_wrapper else hooklog.watch(model, folder, **OPTIONS)
+    wrapper = DistributedDataParallel(model)
+    with watcher or hooklog.watch(wrapper, folder, **OPTIONS) as watcher:
+        fit(wrapper.module, *mine())
+    return [[found.kind, found.layer, found.step] for found in watcher.findings]
+
+
+def ddp_bypassed_and_made_after_watch(folder):
+    return ddp_bypassed(folder, watches_the_wrapper=False)
 
 
 def ddp_wrapped_after_watch(folder):
