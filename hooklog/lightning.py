@@ -12,8 +12,8 @@ from typing_extensions import Unpack
 from hooklog.config import Options, checks, refuse_unknown, resolve
 from hooklog.core.model import topology
 from hooklog.core.model.selection import Selection, unwrap
+from hooklog.core.steps.missing_updates import MAX_BACKWARDS_WITHOUT_STEP
 from hooklog.core.steps.numbering import StepEnd, Steps
-from hooklog.core.steps.stepper import MAX_BACKWARDS_WITHOUT_STEP
 from hooklog.trainers import TrainerAdapter
 from hooklog.watcher import is_enabled
 

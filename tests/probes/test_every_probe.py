@@ -22,13 +22,16 @@ def figures(folder, row):
         assert tags and all(logged[tag] for tag in tags), f"{metric.base} was not written"
         for tag in tags:
             for step, value in logged[tag].items():
-                parts = ("num", "sum", "sum_squares") if metric.kind == "histogram" else ("real",)
-                found.update({(tag, step, part): getattr(value, part) for part in parts})
+                if metric.kind == "histogram":
+                    found[tag, step, "count"] = value.num
+                    found[tag, step, "squares"] = value.sum_squares
+                    value = value.sum / value.num
+                found[tag, step, ""] = value
     return found
 
 
-def assert_as_the_whole_batch(folder, row):
-    probed.record("whole", row)
+def assert_as_the_whole_batch(folder, row, recorded=None):
+    probed.record("whole", recorded or row)
     assert figures(folder, row) == pytest.approx(figures("whole", row), rel=1e-4, abs=1e-6)
 
 
@@ -60,4 +63,4 @@ def elsewhere(request, tmp_path_factory):
 @pytest.mark.slow
 @each_row
 def test_in_another_process(elsewhere, row):
-    assert_as_the_whole_batch(elsewhere, row)
+    assert_as_the_whole_batch(elsewhere, row, RECORDS)

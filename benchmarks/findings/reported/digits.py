@@ -1,6 +1,7 @@
 """The data, models and loops that the cases share."""
 
 import math
+from itertools import pairwise
 
 import torch
 from sklearn.datasets import load_digits
@@ -15,7 +16,7 @@ X, Y, XV, YV = _x[:1400], _y[:1400], _x[1400:], _y[1400:]
 
 def mlp(*sizes, act=nn.ReLU):
     layers = []
-    for a, b in zip(sizes, sizes[1:]):
+    for a, b in pairwise(sizes):
         layers += [nn.Linear(a, b), act()]
     return nn.Sequential(*layers[:-1])
 

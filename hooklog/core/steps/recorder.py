@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from torch import Tensor
+
 from hooklog.config import Config
 from hooklog.core import internals
 from hooklog.core.capture import backward_calls, module_calls, tapping
@@ -63,7 +65,7 @@ class Recorder:
         self._of_steps: Sequence[Sample | None] = ()
         self._overflow_known: int | None = None
         self.losses = Losses(selection, topology.deepspeed, self._measure, guard)
-        self.scalars, self.habits, self.number = ScalarLog(), Habits(), self._measure.number
+        self.scalars, self._habits = ScalarLog(), Habits()
         self._inspector = Inspector(Landmarks(selection), self.losses, self._measure)
 
     def start(self, receiver: Receiver) -> None:
@@ -139,11 +141,14 @@ class Recorder:
         """Any update of the model, sampled or not."""
         self.scaler = update.scaler
         self.scalars.add_losses(self.losses.used_by(update.optimizer, update.scaler), trails)
-        self.habits.note_update(update.optimizer, update.had_state, step)
+        self._habits.note_update(update.optimizer, update.had_state, step)
+
+    def log(self, name: str, value: Any, to_ended: bool) -> None:
+        self.scalars.log(name, self._measure.number(value) if isinstance(value, Tensor) else float(value), to_ended)
 
     def step_ended(self, step: int) -> None:
         """Any step, sampled or not."""
-        self.habits.note_modes(step, self.losses.backwards, self.losses.in_train_mode)
+        self._habits.note_modes(step, self.losses.backwards, self.losses.in_train_mode)
         self.scalars.end_step(step)
         if len(self.scalars.waiting) > MAX_WAITING:
             self.send_scalars(step, but_the_last=True)
@@ -162,7 +167,7 @@ class Recorder:
             self.hand_over()
 
     def _add_habits(self, evidence: Evidence) -> None:
-        evidence.reset, evidence.eval_since = self.habits.reset, self.habits.eval_since
+        evidence.reset, evidence.eval_since = self._habits.reset, self._habits.eval_since
         if evidence.eval_since is not None:
             evidence.modal_layers = self._inspector.landmarks.modal_layers()
 

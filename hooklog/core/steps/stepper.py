@@ -7,28 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from hooklog.config import Config
 from hooklog.core import internals
 from hooklog.core.capture.parameter_log import Targets
 from hooklog.core.guard import Guard
 from hooklog.core.steps.clock import Clock, OptimizerRecord
+from hooklog.core.steps.missing_updates import MissingUpdates
 from hooklog.core.steps.numbering import StepEnd, StepNumbers, Steps
 from hooklog.core.steps.recorder import Recorder
 from hooklog.core.steps.sample import Purpose, Sample
 from hooklog.core.steps.schedule import Schedule
 from hooklog.core.steps.updates import Update
-
-MAX_BACKWARDS_WITHOUT_STEP = 1000
-MAX_PASSES_WITHOUT_STEP = 100_000
-_SUSPICIOUS_BACKWARDS = 20
-_THROWN_AWAY = 200
-
-_NO_STEP = (
-    "the model keeps training, but no optimizer has stepped its parameters, so no step has ended. If you update "
-    "them by hand or through copies, pass manual_step=True and call watcher.step(), or pass optimizer=."
-)
 
 
 @dataclass
@@ -55,6 +44,7 @@ class Stepper:
         self._run, self._problems = guard.run, guard.problems
         self._ends, self._in_training_step = steps.ends, steps.in_training_step
         self._ends_at_updates = steps.ends is StepEnd.OPTIMIZER
+        self._missing_updates = MissingUpdates(recorder, clock, guard.problems)
         self.numbers = StepNumbers(steps, schedule.restart)
         self.first_ended: int | None = None
         self.has_updated = False
@@ -63,7 +53,7 @@ class Stepper:
         self._flight: Sample | None = None
         self._ended: _Ended | None = None
         self._is_closed = self._is_under_way = self._is_paused = False
-        self._was_requested = self._is_extra = self._is_dropping = self._has_missed_updates = False
+        self._was_requested = self._is_extra = self._is_dropping = False
         self._last_written: int | None = None
         self._last_ended: int | None = None
         self._change: tuple[Config, Callable[[], None]] | None = None
@@ -121,11 +111,8 @@ class Stepper:
         finally:
             numbers.step, self._is_under_way = numbers.step + numbers.stride, True
             # Most steps are not sampled, and have nothing to open.
-            if (
-                not (self.is_idle and self._recorder.is_at_rest)
-                or self._schedule.may_take(numbers.step)
-                or self._change
-            ):
+            is_at_rest = self.is_idle and self._recorder.is_at_rest and not self._change
+            if not is_at_rest or self._schedule.may_take(numbers.step):
                 self._run("attaching hooks", self._open_samples)
         self._at_boundary()
 
@@ -162,11 +149,7 @@ class Stepper:
 
     def log(self, name: str, value: Any) -> None:
         if not (self._is_closed or internals.is_tracing()):
-            self._run("keeping a logged value", self._log, name, value)
-
-    def _log(self, name: str, value: Any) -> None:
-        number = self._recorder.number(value) if isinstance(value, Tensor) else float(value)
-        self._recorder.scalars.log(name, number, to_ended=not self._is_under_way)
+            self._run("keeping a logged value", self._recorder.log, name, value, not self._is_under_way)
 
     def go_on_from(self, step: int) -> None:
         self._run("dropping a sample", self._discard)
@@ -199,11 +182,8 @@ class Stepper:
         if sample is None or not has_begun or self.numbers.step == self._last_written:
             return
         self._sample = None
-        if self._lacks_a_clock() and sample.backward_count >= _SUSPICIOUS_BACKWARDS:
-            if sample.parameters is None or not sample.parameters.consumed:  # which has its own warning
-                self._problems.warn("no step", _NO_STEP)
-            if recorder.losses.thrown_away >= _SUSPICIOUS_BACKWARDS:
-                recorder.send_lack_of_updates(sample, self.numbers.step)
+        if self._ends_at_updates:
+            self._missing_updates.at_close(sample, self.numbers.step)
         recorder.finish_step(sample, self.numbers.step, awaits_optimizers=False)
 
     def abandon(self) -> None:
@@ -302,22 +282,11 @@ class Stepper:
         if listen:
             self._listen()
 
-    def _lacks_a_clock(self) -> bool:
-        return self._ends_at_updates and not self._clock.optimizers
-
     def _check_for_a_clock(self) -> None:
         sample = self._sample or self._flight
-        if sample is None or self._clock.ticks or not self._lacks_a_clock():
-            return
-        is_due = self._recorder.losses.thrown_away == _THROWN_AWAY and not self._has_missed_updates
-        if is_due or sample.backward_count >= MAX_BACKWARDS_WITHOUT_STEP:
-            self._has_missed_updates = True
-            self._recorder.send_lack_of_updates(sample, self.numbers.step)
-        if sample.backward_count >= MAX_BACKWARDS_WITHOUT_STEP or sample.layers.passes.count >= MAX_PASSES_WITHOUT_STEP:
+        if sample and self._ends_at_updates and self._missing_updates.gives_up_on(sample, self.numbers.step):
             self._schedule.requested = self._sample is not None
             self._discard()
-            self._recorder.count_dropped(0)
-            self._problems.warn("no step", f"{_NO_STEP} Recording is off until one does.")
             self._problems.deliver()
 
     # Its updates.
