@@ -142,6 +142,7 @@ def check_statistics(logged, name, values, step=0, rel=1e-3):
     ), name
     assert logged[f"activation_mean/{name}"][step] == pytest.approx(mean, rel=rel, abs=1e-5 * std), name
     assert logged[f"activation_std/{name}"][step] == pytest.approx(std, rel=rel, abs=1e-14 * peak), name
+    assert logged[f"activation_rms/{name}"][step] == pytest.approx(math.hypot(mean, std), rel=rel), name
     histogram = logged[f"activations/{name}"][step]
     assert histogram.num == len(finite) == pytest.approx(sum(histogram.bucket)), name
     limits = np.array(histogram.bucket_limit)

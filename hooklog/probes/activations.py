@@ -20,6 +20,7 @@ class Activations(Probe):
         yield metrics.ACTIVATIONS, outputs
         yield metrics.ACTIVATION_MEAN, {name: output.mean for name, output in known}
         yield metrics.ACTIVATION_STD, {name: output.std for name, output in known}
+        yield metrics.ACTIVATION_RMS, {name: output.rms for name, output in known}
         yield metrics.ACTIVATION_MIN, {name: output.low for name, output in known}
         yield metrics.ACTIVATION_MAX, {name: output.high for name, output in known}
         yield metrics.ACTIVATION_ZEROS, {name: output.share_of_zeros() for name, output in known}

@@ -76,6 +76,9 @@ def _row(metric: Metric) -> str:
 ACTIVATION_STD = _row(Metric(
     "activation_std", "Activation std", "layer", "magnitude", _FORWARD, "activations",
     "The standard deviation of the layer's output.", "std", of_finite_values=True))
+ACTIVATION_RMS = _row(Metric(
+    "activation_rms", "Activation RMS", "layer", "magnitude", _FORWARD, "activations",
+    "The root mean square of the layer's output.", "rms", of_finite_values=True))
 ACTIVATION_MEAN = _row(Metric(
     "activation_mean", "Activation mean", "layer", "signed", _FORWARD, "activations",
     "The mean of the layer's output.", "mean", of_finite_values=True))
