@@ -71,7 +71,7 @@ def only(logged, *metrics, steps=(0, 1, 2), names=None):
     return {
         (tag, step): value
         for (tag, step), value in logged.scalars().items()
-        if tag != LOSS
+        if tag not in (LOSS, "overview/learning_rate")
         and tag.partition("/")[0] in metrics
         and step in steps
         and (names is None or tag.partition("/")[2] in names)
