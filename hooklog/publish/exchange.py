@@ -50,7 +50,8 @@ class _Inbox:
 class Exchange:
     def __init__(self, store: Any, key: str, rank: int, world: int, problems: Problems) -> None:
         # The original keeps rank 0's server alive. A blocking call on it would stall the user's threads.
-        self._original, self._store = store, store.clone()
+        # An older torch has no `clone`. Sharing is safe too, since only keys that exist are ever asked for.
+        self._original, self._store = store, store.clone() if hasattr(store, "clone") else store
         self._key, self.rank, self.world, self._problems = key, rank, world, problems
         self._inboxes = {other: _Inbox() for other in range(1, world)} if rank == 0 else {}
         self._unread: deque[tuple[str, int]] = deque()

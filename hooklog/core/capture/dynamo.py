@@ -5,6 +5,7 @@ decides is wrapped, and it gives its usual answer for every other graph.
 """
 
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
@@ -36,8 +37,10 @@ def run_while_tracing(function: Function) -> Function:
 
 
 def is_exporting() -> bool:
-    # In torch 2.6 the flag behind `is_compiling` is set by export alone.
-    return bool(getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)())
+    if hasattr(torch.compiler, "is_exporting"):
+        return torch.compiler.is_exporting()
+    # torch 2.6 has no flag for it.
+    return any(frame.f_globals.get("__name__") == "torch.export._trace" for frame, _ in traceback.walk_stack(None))
 
 
 def current_trace() -> Any:
