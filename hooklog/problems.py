@@ -12,6 +12,7 @@ from types import FrameType
 from hooklog.errors import HookLogError, HookLogWarning
 
 _LIBRARY_FOLDERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("torch", "contextlib.py"))
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
 
 
@@ -81,7 +82,7 @@ def users_line() -> str:
         path = frame.f_code.co_filename
         if not _is_library(path):
             line = f"{os.path.basename(path)}:{frame.f_lineno}"
-            if "-packages" not in path:
+            if "-packages" not in path and not path.startswith(("<frozen", _STANDARD_LIBRARY)):
                 return line
             found = found or line
         frame = frame.f_back

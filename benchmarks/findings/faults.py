@@ -102,7 +102,7 @@ CASES = [
     _dead("encoder, biases", ENCODER, sink("encoder.layers.2.linear1.bias", 0.9), "encoder.layers.2.linear1", 15),
     _saturated("MLP, tanh weights", TANH, scale("fc2.weight", 50), "act2", 25),
     _saturated("MLP, tanh weights, flight recorder", TANH, scale("fc2.weight", 500), "act2", 25, 10, FLIGHT),
-    _saturated("MLP, pixels from 0 to 255", TANH, data(lambda x: 255 * x), "act1"),
+    Fault("input_scale", "MLP, pixels from 0 to 255", TANH, data(lambda x: 255 * x), "input"),
     _saturated("MLP, sigmoid biases", SIGMOID, sink("fc2.bias", 1.0, 10), "act2", 25),
     _saturated("MLP, sigmoid with too high a rate", SIGMOID, plants.rate("fc1", 1.0), "act1", 22),
     _saturated("CNN, tanh initialised large", on_digits(partial(cnn, nn.Tanh)), scale("conv3.weight", 300), "act3"),

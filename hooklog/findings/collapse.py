@@ -13,6 +13,9 @@ KIND = "collapse"
 # Fewer examples or features may agree by chance, or by right: a value head, a critic at its equilibrium.
 _LEAST = 8
 _LEAST_UNITS = 4
+# A classifier or language model first learns how common each class is, and for a while gives that answer to everything.
+_STEPS, _STEPS_IF_A_CLASSIFIER = 40, 300
+_CLASSIFIES = ("LogSoftmax", "BinaryCrossEntropy", "CompiledFunction")
 
 
 def copied_units(trace: Trace) -> Iterator[Symptom]:
@@ -37,8 +40,12 @@ class OutputCollapse:
         self._limit = limits.collapse
         self._best: dict[str, tuple[float, float]] = {}
         """The most that each output has varied over a batch: as a share of its size, and outright."""
+        self._since: dict[str, int] = {}
 
     def __call__(self, trace: Trace) -> Iterator[Symptom]:
+        before, self._since = self._since, {}
+        graphs = trace.evidence.before_the_loss
+        classifies = any(operation.name.startswith(_CLASSIFIES) for graph in graphs for operation in graph)
         for name, corner in trace.report[OUTPUT_CORNER].items():
             values = corner.reshape(len(corner), -1)
             if min(values.shape) < _LEAST or not 0 < (size := float(np.sqrt(np.mean(values**2)))) < np.inf:
@@ -48,10 +55,13 @@ class OutputCollapse:
             self._best[name] = (max(best_share, spread / size), max(best_spread, spread))
             # An output that learns a large mean also varies little beside its size, but no less than it did.
             if spread / size < min(self._limit, best_share / 10) and spread < best_spread / 5:
+                since = self._since[name] = before.get(name, trace.step)
+                if trace.step - since < (_STEPS_IF_A_CLASSIFIER if classifies else _STEPS):
+                    continue
                 message = (
                     f"Its output hardly depends on the example: over a batch it varies by {spread / size:.2g} of its "
                     f"size, where it once did by {best_share:.2g}. See whether a constant output can minimise the loss "
                     f"of {trace.the_backward}, as when a stop-gradient or negative pairs are missing; or else lower "
                     "the learning rate."
                 )
-                yield Symptom(KIND, name, trace.position_of(name), message, tentative=True)
+                yield Symptom(KIND, name, trace.position_of(name), message, since)

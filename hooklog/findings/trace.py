@@ -139,9 +139,12 @@ class Trace:
         fed = self.evidence.consumers.get(row.name)
         later = self.after(row) if fed is None else (self.row(name) for name in fed if name in self._positions)
         reached = (other for other in later if other.gradient is not None and other.layer != row.layer)
-        # Of several, PyTorch's own layers are the least likely to be at fault.
-        key = attrgetter("layer.stock", "position")
-        return next(reached, None) if fed is None else min(reached, key=key, default=None)
+        if fed is None:
+            return next(reached, None)
+        # A residual block is fed too, through its skip. Of the rest, PyTorch's own are the least likely at fault.
+        rows = list(reached)
+        innermost = (one for one in rows if not any(is_inside(other.name, one.layer.name) for other in rows))
+        return min(innermost, key=attrgetter("layer.stock", "position"), default=None)
 
     def feeds(self, earlier: str, later: str) -> bool:
         """True where the graph does not say otherwise."""

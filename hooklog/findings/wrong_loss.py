@@ -12,7 +12,7 @@ logger = logging.getLogger("hooklog")
 
 # These only move or cast values.
 _PASS_ON = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Transpose", "T", "Permute", "Clone"}
-_PASS_ON |= {"ToCopy", "Slice", "Select", "Index", "IndexSelect", "Alias", "Cat", "Stack"}
+_PASS_ON |= {"ToCopy", "Slice", "Select", "Index", "IndexSelect", "Alias"}
 _SQUASHES = {"Softmax": "softmax", "Sigmoid": "sigmoid", "Relu": "ReLU", "ReLU": "ReLU"}
 _WANTS = {
     "LogSoftmax": ("Cross entropy wants logits", _SQUASHES.keys()),
@@ -64,7 +64,9 @@ def _squashed(trace: Trace, graph: Sequence[Operation], loss: Operation) -> Symp
     if name == _COMPILED and (last := trace.last_leaf) is not None and last.output.shape in loss.shapes[1:]:
         name, layer, place = last.layer.class_name, last.name, f"The output of {last.name} is"
     wants, wrong = _WANTS[loss.name]
-    if name not in wrong:
+    # Distillation compares the distributions of rectified features on purpose.
+    is_features = loss.name == "LogSoftmax" and not any(other.name.startswith("NllLoss") for other in graph)
+    if name not in wrong or (is_features and _SQUASHES[name] == "ReLU"):
         return None
     remedy = "Use log_softmax" if loss.name == "NllLoss" else f"Remove the {_SQUASHES[name]}"
     message = f"{wants}. {place} a {_SQUASHES[name]}, which feeds it. {remedy} before the loss of {trace.the_backward}."

@@ -34,6 +34,8 @@ def hot(labels):
         (None, lambda out, y: F.smooth_l1_loss(out[:, 0], y[:, None] / 9), "head"),
         (None, lambda out, y: ((out[:, :1] - y / 9) ** 2).mean(), "head"),
         (nn.LogSoftmax(1), F.cross_entropy, None),
+        (nn.ReLU(), lambda out, y: F.kl_div(out.log_softmax(1), hot(y), reduction="batchmean"), None),
+        (None, lambda out, y: F.cross_entropy(torch.cat([out.sigmoid(), out], 1)[:, 10:], y), None),
         (nn.Sigmoid(), lambda out, y: F.binary_cross_entropy(out, hot(y)), None),
         (nn.ReLU(), lambda out, y: F.mse_loss(out, hot(y)), None),
         (None, lambda out, y: F.cross_entropy(20 * out.sigmoid(), y), None),
@@ -91,6 +93,19 @@ def test_a_critic_that_is_cleared_only_before_its_own_backward_is_not_stale(fold
                     both[1](cut(both[0](torch.randn(8, 4)))).square().mean().backward()
                 optimizer.step()
     assert not watcher.findings
+
+
+def test_gradients_that_the_loop_assigns_are_not_stale(folder):
+    model, learner = nn.Linear(4, 1), nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with hooklog.watch(model, folder, every=2) as watcher:
+        for _ in range(5):
+            learner.zero_grad()
+            learner(torch.randn(8, 4)).square().mean().backward()
+            for own, learnt in zip(model.parameters(), learner.parameters()):
+                own.grad = learnt.grad.clone()
+            optimizer.step()
+    assert "stale_gradient" not in {finding.kind for finding in watcher.findings}
 
 
 @pytest.mark.parametrize(
@@ -233,6 +248,14 @@ def test_optimizer_reset(folder, way):
     if way == "loaded":
         training.optimizer.load_state_dict(old.state_dict())
     assert training.until(60).found() == [("optimizer_reset", "model", 43)] * (way in ("new", "cleared"))
+
+
+def test_an_optimizer_that_is_made_inside_the_loop(folder):
+    training = Training(folder)
+    for step in range(12):
+        training.optimizer = torch.optim.Adam(training.model.parameters())
+        training.until(step + 1)
+    assert training.found() == [("optimizer_reset", "model", 3)]
 
 
 @pytest.mark.parametrize("has_optimizer", [False, True])

@@ -44,10 +44,8 @@ def transformer(has_qk_norm=False):
 def test_growing_logits_are_one_finding_and_qk_norm_mends_them(tmp_path):
     (finding,) = findings(tmp_path / "sick", transformer(), 0.2, 101)
     assert (finding.kind, finding.layer) == ("attention_collapse", "3") and "QK norm" in finding.message
-    # At this rate the head gives one answer to everything, with or without QK norm.
-    rest = {"ignore": "collapse"}
-    assert not findings(tmp_path / "mended", transformer(has_qk_norm=True), 0.2, 101, diagnose=rest)
-    assert not findings(tmp_path / "lenient", transformer(), 0.2, 51, diagnose={"attention_logit": 1e9, **rest})
+    assert not findings(tmp_path / "mended", transformer(has_qk_norm=True), 0.2, 101)
+    assert not findings(tmp_path / "lenient", transformer(), 0.2, 51, diagnose={"attention_logit": 1e9})
 
 
 def test_attention_that_was_always_sharp_is_no_finding(folder):

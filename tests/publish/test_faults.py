@@ -1,6 +1,7 @@
 """Whatever goes wrong in logging, training neither stops nor waits, each cause warns once, and losses are counted."""
 
 import errno
+import gc
 import itertools
 import os
 import shutil
@@ -18,6 +19,7 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 import hooklog
+from hooklog import lifetime
 from hooklog.core.steps import recorder
 from hooklog.publish import worker
 from hooklog.sinks import folders
@@ -63,6 +65,19 @@ def disk(monkeypatch):
 
 def dropped(logged):
     return max(logged["overview/dropped_steps"].values(), default=0)
+
+
+def test_a_model_that_the_collector_frees_does_not_wait_for_the_disk(folder, disk):
+    model = mlp()
+    model.owner = [model]
+    hooklog.watch(model, folder, every=1)
+    disk.moving.clear()
+    train(model, 2)
+    del model
+    gc.collect()  # had it waited, it would have warned of a stall
+    disk.moving.set()
+    lifetime.close_all()
+    assert Logged(folder).steps() == [0, 1]
 
 
 def test_a_stalled_disk_costs_samples_and_no_time(folder, disk):

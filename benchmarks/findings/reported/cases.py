@@ -23,7 +23,7 @@ class Bug(NamedTuple):
 
     def is_named_by(self, finding):
         is_there = any(fnmatchcase(finding.layer, pattern) for pattern in self.layers.split())
-        return finding.kind == self.kind and is_there and self.says in finding.message
+        return finding.kind in self.kind.split() and is_there and self.says in finding.message
 
 
 def bug(report, cause, kind, layers="*", says=""):

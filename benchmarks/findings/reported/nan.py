@@ -11,9 +11,8 @@ from .digits import XV, YV, X, adam, batch, classify, error, mlp, sgd, update
 @bug(
     "facebookresearch/maskrcnn-benchmark/issues/295",
     "SGD learning rate far too high",
-    "nonfinite",
-    layers="loss",
-    says="lower the learning rate",
+    "nonfinite dead_units",  # on some seeds it kills every unit before it can overflow
+    says="learning rate",
 )
 def lr_too_high_nan(watch, fixed=False):
     """Held-out MSE."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from hooklog.core import internals
 from hooklog.stats.evidence import Operation
 
-_MOST_OPERATIONS = 64
+_MOST_OPERATIONS, _MOST_OUTPUTS = 64, 8192
 # A residual stream feeds every later block. The nearest are enough.
 _MOST_CONSUMERS = 4
 _WEIGHTED = ("Addmm", "Mm", "Bmm", "Linear", "Convolution", "Embedding", "AccumulateGrad")
@@ -25,7 +25,7 @@ class Graph:
         """A block may return the very tensor that its last layer did."""
 
     def note_output(self, name: str, tensor: Tensor) -> None:
-        if (node := tensor.grad_fn) is not None:
+        if (node := tensor.grad_fn) is not None and len(self._outputs) < _MOST_OUTPUTS:
             self._outputs[internals.node_number(node)].append(name)
 
     def before_the_loss(self, roots: Sequence[Any]) -> list[Operation]:

@@ -1,13 +1,14 @@
 """Keep what each backward starts from, at every step, until an update uses its gradients or the loop clears them.
 
 With no hook on anything, only `.grad` can tell whether a backward reached the model and what became of it. Looking
-at every parameter would cost too much, so a few stand for all: the witnesses.
+at every parameter would cost too much, so a few stand for all: the witnesses. While each update has just one
+backward, not even they are looked at between samples.
 """
 
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import compress
-from operator import is_, ne
+from operator import ne
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -27,7 +28,6 @@ from hooklog.stats.records import Loss
 _WITNESSES, _MOST_WITNESSES = 5, 16
 _MOST_PENDING = 4096
 _ALL = -1
-_is_none = partial(is_, None)
 
 _BITS = [1 << at for at in range(_MOST_WITNESSES)]
 
@@ -48,6 +48,10 @@ class Losses:
         self._left: list[_Mark] = []
         self._carried = 0
         """The witnesses whose gradient an update has used, and nothing has set to None since."""
+        self.is_sampling = False
+        self._is_simple = self._zeroes_in_place = False
+        self._begun = 0
+        """Backwards since the last update, whoever they were for."""
         self.backwards = 0
         """Those that reached the model."""
         self.thrown_away = 0
@@ -90,20 +94,29 @@ class Losses:
         return self._run("keeping the loss", self._begin, roots, gradients) if is_outermost else None
 
     def _begin(self, roots: Sequence[Any], gradients: Sequence[Any]) -> Ending:
+        terms = [*map(self._term, roots, gradients)]
+        loss = Loss(None if None in terms else terms)  # type: ignore[arg-type]
+        self._begun += 1
+        if self._is_simple and not (self._pending or self.is_sampling):
+            self._pending.append(loss)
+            self._count()
+            return None
         marks = self._marks()
-        if self._pending and marks != self._left and not self._is_opaque:
+        if self._pending and not self._is_opaque and (self._is_simple or marks != self._left):
             self._forget_cleared(marks)
-        if self._carried:
-            self._carried &= sum(compress(_BITS, marks))
-        terms: list[Any] = [*map(self._term, roots, gradients)]
-        pending = Loss(None if any(map(_is_none, terms)) else terms)
+        self._is_simple = False
+        self._carried &= sum(compress(_BITS, marks))
+        if self._begun == 1:
+            self._zeroes_in_place = any(marks)
         if len(self._pending) >= _MOST_PENDING:
-            self._pending, pending.terms = [], None
-        self._pending.append(pending)
-        return partial(self._run, "keeping the loss", self._end, pending, marks)
+            self._pending, loss.terms = [], None
+        self._pending.append(loss)
+        return partial(self._run, "keeping the loss", self._end, loss, marks)
 
     def _term(self, root: Any, gradient: Any) -> Number | None:
         """A pipeline stage starts from a whole tensor, and never sees the loss."""
+        if type(root) is type(gradient) is Tensor and root.is_cpu and not root.ndim:
+            return float(root.tolist().real * gradient.tolist().real)  # type: ignore[attr-defined]
         if not isinstance(root, Tensor) or root.numel() != 1 or not root.is_floating_point():
             return None
         if type(root) is not Tensor:
@@ -122,16 +135,24 @@ class Losses:
             if not pending.reached:
                 self._pending.remove(pending)
                 return
+        self._count()
+
+    def _count(self) -> None:
         self.backwards += 1
         self.in_train_mode += getattr(self._selection.model(), "training", False)
 
     def _forget_cleared(self, marks: list[_Mark]) -> None:
         cleared = unsure = 0
+        if self._is_simple:
+            # Nobody saw what the last backward left.
+            self._pending[0].reached = sum(compress(_BITS, marks))
+            self._left = [None] * len(marks)
         for at, (slot, old, new) in enumerate(zip(self._witnesses, self._left, marks)):
             if old != new and any(pending.reached >> at & 1 for pending in self._pending):
                 gradient = None if new is None else slot.get().grad  # type: ignore[union-attr]
                 if gradient is not None and not (gradient.is_cpu and layouts.is_dense(gradient)):
-                    unsure |= 1 << at  # zeroed or only rescaled: a device could tell only after a sync
+                    # Zeroed or only rescaled: a device could tell only after a sync.
+                    unsure |= (self._zeroes_in_place or not self._is_simple) << at
                 elif gradient is None or not gradient.any():
                     cleared |= 1 << at
         for pending in self._pending:
@@ -156,19 +177,22 @@ class Losses:
         if not self._pending and not self._has_chosen_again:
             self.choose_witnesses()
             self._has_chosen_again = True
+        self._is_simple, self._begun = self._begun == len(self._pending) == 1, 0
         if scaler is not None:
             self.unscale(scaler)
         held = self._held.get(optimizer)
         if held is None:
             held = self._held[optimizer] = self._witnesses_of(optimizer)
         self._carried |= held
-        return self.take(held or _ALL)
+        used = self.take(held or _ALL)
+        self._is_simple &= bool(used) and self.backwards > 1  # the first shows nothing of how the loop clears
+        return used
 
     def take(self, among: int = _ALL) -> list[Loss]:
-        used: list[Loss] = []
-        waiting, self._pending = self._pending, []
-        for pending in waiting:
-            (used if pending.reached & among else self._pending).append(pending)
+        used, self._pending = self._pending, []
+        if len(used) != 1 or not used[0].reached & among:
+            self._pending = [pending for pending in used if not pending.reached & among]
+            used = [pending for pending in used if pending.reached & among]
         return [Loss(None)] if used and self._deepspeed.scales_the_loss else used
 
     def _witnesses_of(self, optimizer: Any) -> int:

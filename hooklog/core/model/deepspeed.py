@@ -48,7 +48,7 @@ class DeepSpeed:
 
     @property
     def scales_the_loss(self) -> bool:
-        if (engine := self.engine) is None:
+        if self._engine is None or (engine := self.engine) is None:
             return False
         autocasts = hasattr(engine, "torch_autocast_enabled") and engine.torch_autocast_enabled()
         return bool(engine.fp16_enabled() or (autocasts and engine.torch_autocast_dtype() is torch.float16))

@@ -81,7 +81,8 @@ def _is_trained_matrix(parameter: Tensor | None) -> bool:
 
 
 def _has_running_stats(module: Any) -> bool:
-    variance = internals.buffers_of(module).get("running_var") if module is not None else None
+    # Detection libraries' frozen batch norms have the buffers, and no momentum.
+    variance = internals.buffers_of(module).get("running_var") if hasattr(module, "momentum") else None
     return variance is not None and layouts.has_values(variance) and topology.is_whole(variance)
 
 

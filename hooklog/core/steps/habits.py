@@ -17,7 +17,7 @@ class Habits:
         self.eval_since: int | None = None
         self.reset: StateReset | None = None
         self._was_training = False
-        self._counts = (0, 0)
+        self._counts, self._made_in_a_row = (0, 0), 0
         self._known: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
         self._state_since: dict[tuple[object, ...], int] = {}
 
@@ -38,7 +38,8 @@ class Habits:
         rates = tuple(rate for group in groups if isinstance(rate := group.get("initial_lr", group.get("lr")), float))
         key = (name, rates, hash(frozenset(internals.parameter_ids(optimizer))))
         updates = step - self._state_since.get(key, step)
-        if not had_state and name not in _LOSES_LITTLE and (updates == 1 or updates >= _LONG_LIVED):
+        self._made_in_a_row = self._made_in_a_row + 1 if updates == 1 else 0
+        if not had_state and name not in _LOSES_LITTLE and (self._made_in_a_row > 2 or updates >= _LONG_LIVED):
             self.reset = self.reset or StateReset(step, name, updates)
         if not had_state or key not in self._state_since:
             self._state_since = {**dict(list(self._state_since.items())[-1000:]), key: step}

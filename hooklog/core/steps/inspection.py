@@ -49,6 +49,7 @@ class Inspection:
         self._graph = Graph()
         self._calls: dict[str, int] = defaultdict(int)
         self._backwards = 0
+        self.reached: set[str] = set()
         self._carried: dict[str, list[Norm]] = defaultdict(list)
         self._means_before: dict[str, Tensor] | None = None
         self._first_corners: dict[str, Tensor] = {}
@@ -129,7 +130,8 @@ class Inspection:
     def update_ended(self, targets: Targets, is_own: bool) -> None:
         for name in self._carried.keys() & targets.held.keys():
             norms = self._carried.pop(name)
-            if is_own:
+            # A loop that assigns gradients from elsewhere overwrites the old ones.
+            if is_own and name in self.reached:
                 self._ledger.add(evidence.CARRIED_GRAD_NORM, name, norms)
 
     def with_no_update(self, backwards: int) -> tuple[Evidence, Ledger]:

@@ -132,6 +132,7 @@ class Recorder:
         """From now on these samples hear of forward calls, and so do the captures."""
         self._of_steps = self._of_steps if of_steps is None else of_steps
         self._hooks.listeners = tuple(sample.layers for sample in (*self._of_steps, *self.captures) if sample)
+        self.losses.is_sampling = any(self._of_steps)
         if self._hooks.listeners:
             self._hooks.attach()
         else:

@@ -125,6 +125,8 @@ class Sample:
     def _backward_ended(self, backward: Backward) -> None:
         self.backward_count += 1
         self._unscaled_from = None
+        if self.inspection is not None:
+            self.inspection.reached |= backward.reached
         self.layers.backward_ended(backward, self._contributions.add(backward))
         if self.parameters is not None:
             self.parameters.backward_ended(backward)

@@ -312,6 +312,14 @@ def test_gradients_kept_outside_grad(folder):
     assert logged.steps("grad_output_norm") == [0, 1, 2]
 
 
+def test_gradients_used_up_with_no_optimizer_are_one_warning(folder):
+    model = unit()
+    model.weight.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
+    with warns_once("nothing in .grad"), hooklog.watch(model, folder):
+        for _ in range(30):
+            model(x(1)).sum().backward()
+
+
 def test_optimizers_that_step_inside_the_backward(folder):
     model, used = mlp(), {}
     for name, parameter in model.named_parameters():

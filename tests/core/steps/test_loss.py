@@ -79,6 +79,23 @@ def test_a_backward_that_feeds_no_update_is_left_out(folder, set_to_none):
     assert losses(folder) == dict.fromkeys(range(4), 2)
 
 
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("extra", ["accumulated", "thrown away", "another model's"])
+def test_one_more_backward_now_and_then(folder, extra, set_to_none):
+    model, other = unit(), unit()
+    optimizer = still(model)
+    with hooklog.watch(model, folder):
+        for step in range(9):
+            optimizer.zero_grad(set_to_none)
+            if step % 4 == 3:
+                (other if extra == "another model's" else model)(x(100)).sum().backward()
+                if extra == "thrown away":
+                    optimizer.zero_grad(set_to_none)
+            model(x(2)).sum().backward()
+            optimizer.step()
+    assert losses(folder) == {step: 102 if extra == "accumulated" and step % 4 == 3 else 2 for step in range(9)}
+
+
 def test_a_gradient_clipped_between_micro_batches_still_counts(folder):
     model = unit()
     optimizer = still(model)
