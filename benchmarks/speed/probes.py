@@ -36,10 +36,18 @@ def unsampled():
     for pairs in (1, 100, 1000):
         model = stack(pairs).model()
         optimizer, differences = Idle(model.parameters(), {}), []
+        biases = [parameter for parameter in model.parameters() if parameter.dim() == 1]
+
+        def step(bias=biases[0], optimizer=optimizer):
+            """The least that has a loss to keep."""
+            bias.grad = None
+            bias.sum().backward()
+            optimizer.step()
+
         for _ in range(60):
-            plain = statistics.median(step_times(optimizer.step, 200))
+            plain = statistics.median(step_times(step, 200))
             with tempfile.TemporaryDirectory() as folder, hooklog.watch(model, folder, every=10**9, start=1):
-                differences.append(statistics.median(step_times(optimizer.step, 200)) - plain)
+                differences.append(statistics.median(step_times(step, 200)) - plain)
         print(f"| {2 * pairs:,} | {statistics.median(differences) * 1e6:.1f} |", flush=True)
 
 

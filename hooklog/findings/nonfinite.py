@@ -52,7 +52,8 @@ def describe(
             f"All was finite at step {last_finite_step} and is not at {trace.step}, so it may have begun elsewhere "
             "in between."
         )
-    parts = [when, _advice(trace, onset), evidence] if layer == LOSS else [evidence, when]
+    has_diverged = onset is not None and onset.was_climbing and layer != INPUT
+    parts = [when, _advice(trace, onset), evidence] if layer == LOSS or has_diverged else [evidence, when]
     if not has_flight_recorder and (layer == LOSS or "elsewhere" in when):
         parts.append("Run with flight_recorder=20 to learn the exact step and layer.")
     return Symptom(KIND, layer, trace.position_of(layer), " ".join(filter(None, parts)), onset and onset.step)
