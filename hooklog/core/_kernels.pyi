@@ -2,17 +2,8 @@ from collections.abc import Callable
 
 import torch
 
-from hooklog.stats.readings import Norm, Values
+from hooklog.stats.readings import Reader
 from hooklog.stats.summary import Array, Summary
-
-class Reader:
-    """A `measure.Reader`."""
-
-    shape: tuple[int, ...]
-
-    def values(self) -> list[Values | Summary]: ...
-    def norm(self) -> list[Norm]: ...
-    def units(self, axis: int, floor: float | None, with_values: bool, /) -> bytes: ...
 
 def reader(most: int, places_of: Callable[[int], Array], tensor: torch.Tensor, /) -> Reader | None:
     """None unless the tensor is a plain, contiguous float32 one on the CPU, and not empty.

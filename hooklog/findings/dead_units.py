@@ -7,7 +7,7 @@ from itertools import filterfalse
 import numpy as np
 
 from hooklog.config import Thresholds
-from hooklog.findings.trace import Row, Symptom, Trace
+from hooklog.findings.trace import LayerRow, Symptom, Trace
 from hooklog.probes.dead_units import OUTPUT_UNITS
 from hooklog.stats.records import Role
 from hooklog.stats.summary import Array
@@ -55,7 +55,7 @@ class DeadUnits:
     def _has_risen(self, name: str, share: float) -> bool:
         return name in self._first and share - self._first[name][0] >= self._limits.dead_units_rise
 
-    def _is_dead(self, trace: Trace, row: Row) -> bool:
+    def _is_dead(self, trace: Trace, row: LayerRow) -> bool:
         share, summary = trace.dead_units[row.name], row.summary
         has_leapt = row.name in self._leapt
         if summary is None or not (share >= self._limits.dead_units or has_leapt):
@@ -88,7 +88,7 @@ class DeadUnits:
         share = 1 - float(np.any([on, *earlier], axis=0).mean())
         return share < self._limits.dead_units and not (share >= self._least and name in self._leapt)
 
-    def _symptom(self, trace: Trace, row: Row) -> Symptom:
+    def _symptom(self, trace: Trace, row: LayerRow) -> Symptom:
         share, first = trace.dead_units[row.name], self._first.get(row.name)
         past = "from the first sample" if first is None else f"against {first[0]:.0%} at step {first[1]}"
         state = "never positive and get no gradient" if row.layer.role is Role.AFFINE else "off for the whole step"
@@ -105,13 +105,13 @@ class DeadUnits:
         )
 
 
-def _firing_rate(trace: Trace, row: Row) -> float:
+def _firing_rate(trace: Trace, row: LayerRow) -> float:
     """How often the units that are on fire."""
     assert row.summary is not None
     return np.count_nonzero(row.summary.draw > 0) / row.summary.draw.size / (1 - trace.dead_units[row.name])
 
 
-def _may_feed_a_relu(trace: Trace, row: Row) -> bool:
+def _may_feed_a_relu(trace: Trace, row: LayerRow) -> bool:
     """Other things, too, leave a layer's units never positive and without a gradient."""
     is_output = bool(trace.body) and row.name == trace.body[-1].name and row.layer.name in trace.weighted
     is_zero_initialised = row.summary is not None and row.summary.peak == 0
@@ -119,7 +119,7 @@ def _may_feed_a_relu(trace: Trace, row: Row) -> bool:
     return not (is_output or is_zero_initialised or is_cut_off)
 
 
-def _feeds_a_dead_activation(trace: Trace, row: Row, dead: set[str]) -> bool:
+def _feeds_a_dead_activation(trace: Trace, row: LayerRow, dead: set[str]) -> bool:
     """Then the activation module is the one to name. Pooling may lie between them."""
     if row.layer.role is not Role.AFFINE:
         return False

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from hooklog.config import Thresholds
-from hooklog.findings.trace import Recent, Row, Symptom, Trace
+from hooklog.findings.trace import LayerRow, Recent, Symptom, Trace
 from hooklog.probes.inputs import MODEL_INPUT
 
 KIND = "exploding_activation"
@@ -18,7 +18,7 @@ _FLOAT16_MAX = 65504.0
 _SETTLED_FLOOR, _FLOOR = 0.1, 1.0
 _SAMPLES_TO_SETTLE = 3
 
-_Found = tuple[Row, str] | None
+_Found = tuple[LayerRow, str] | None
 
 
 class ExplodingActivations:
@@ -65,7 +65,7 @@ class ExplodingActivations:
             # Under an absolute error the pull never changes, and the outputs must be taken on trust.
             self._target_size = max(self._target_size, trace.head.summary.rms)
 
-    def _against_history(self, trace: Trace, large: list[Row], sizes: dict[str, float]) -> _Found:
+    def _against_history(self, trace: Trace, large: list[LayerRow], sizes: dict[str, float]) -> _Found:
         oldest, latest = self._recent.oldest, self._recent.latest
         # Most large outputs have always been so. This spares them a median each.
         moved = [row for row in large if sizes[row.name] > min(oldest.get(row.name, 0), latest.get(row.name, 0)) * 2]
@@ -85,11 +85,11 @@ class ExplodingActivations:
         where = "It is the first layer: check the data too." if not first else "No layer before it has grown so."
         return row, f"Its output has grown to about {sizes[row.name]:.3g} from a usual {usual:.3g}. {where} {ADVICE}"
 
-    def _usual(self, row: Row) -> float:
+    def _usual(self, row: LayerRow) -> float:
         history = self._recent.of(row.name)
         return max(statistics.median(history), _SETTLED_FLOOR) if history else float("inf")
 
-    def _has_jumped(self, trace: Trace, row: Row, suspects: list[Row], sizes: dict[str, float]) -> bool:
+    def _has_jumped(self, trace: Trace, row: LayerRow, suspects: list[LayerRow], sizes: dict[str, float]) -> bool:
         """One layer has grown by itself, which learning hardly ever does."""
         history = self._recent.of(row.name)
         is_settled = len(history) >= _SAMPLES_TO_SETTLE and max(history) < 3 * min(history[-_SAMPLES_TO_SETTLE:])
@@ -97,13 +97,13 @@ class ExplodingActivations:
             return True
         return any(sizes[suspect.name] >= self._factor * self._target_size for suspect in suspects)
 
-    def _has_run_away(self, trace: Trace, suspects: list[Row], sizes: dict[str, float]) -> bool:
+    def _has_run_away(self, trace: Trace, suspects: list[LayerRow], sizes: dict[str, float]) -> bool:
         """Many layers have grown together. So they do in learning, but then the loss lets go."""
         is_learning = trace.pull < 0.8 * self._first_pull
         factor = self._factor * (10 if is_learning else 1)
         return any(_has_grown(row, sizes, max(self._usual(row), self._target_size), factor) for row in suspects)
 
-    def _across_depth(self, trace: Trace, large: list[Row], sizes: dict[str, float]) -> _Found:
+    def _across_depth(self, trace: Trace, large: list[LayerRow], sizes: dict[str, float]) -> _Found:
         if not large:
             return None
         inputs = [given.rms for given in trace.report[MODEL_INPUT].values() if given.has_statistics]
@@ -144,7 +144,7 @@ def _is_all_error(trace: Trace) -> bool:
     return math.isclose(error, trace.head.summary.rms, rel_tol=0.2)
 
 
-def _has_grown(row: Row, sizes: dict[str, float], base: float, factor: float) -> bool:
+def _has_grown(row: LayerRow, sizes: dict[str, float], base: float, factor: float) -> bool:
     """The bulk must have grown too: healthy transformers hold a few values a thousand times the rest."""
     if row.summary is None or sizes[row.name] < factor * base:
         return False

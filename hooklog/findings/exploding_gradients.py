@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from hooklog.config import Thresholds
 from hooklog.findings.origins import origin_of_change
-from hooklog.findings.trace import Recent, Row, Symptom, Trace
+from hooklog.findings.trace import LayerRow, Recent, Symptom, Trace
 
 KIND = "exploding_gradient"
 ADVICE = "Try gradient clipping or a lower learning rate, and check that batch."
@@ -71,7 +71,7 @@ class ExplodingGradients:
                 return Symptom(KIND, layer, row.position, message, sudden=bool(history))
         return None
 
-    def _is_unusual(self, trace: Trace, row: Row, rises: dict[str, float]) -> bool:
+    def _is_unusual(self, trace: Trace, row: LayerRow, rises: dict[str, float]) -> bool:
         gradient, rise, history = row.gradient or 0.0, rises[row.name], self._rises.of(row.name)
         if history:
             # A faint second head at the end makes all else rise above it, so the gradient itself must be large too.
@@ -85,7 +85,7 @@ class ExplodingGradients:
         scaled = 1.0 if consumer is None else _size(consumer) / _size(row)
         return gradient > 1 and rise >= self._factor * max(1.0, scaled)
 
-    def _rose_alone(self, row: Row, rises: dict[str, float]) -> bool:
+    def _rose_alone(self, row: LayerRow, rises: dict[str, float]) -> bool:
         """It had a gradient before, and every later layer's is about as it was."""
         before, later = self._rises.latest, takewhile(lambda name: name != row.name, rises)
         if row.name != row.layer.name or not before.get(row.name):
@@ -140,5 +140,5 @@ def _rises(trace: Trace) -> dict[str, float]:
     return rises
 
 
-def _size(row: Row) -> float:
+def _size(row: LayerRow) -> float:
     return row.summary.rms if row.summary is not None and row.summary.rms > 0 else 1.0

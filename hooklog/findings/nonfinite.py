@@ -5,7 +5,7 @@ from operator import attrgetter
 
 from hooklog.findings.loss_history import Onset
 from hooklog.findings.origins import forward_origin, origin_behind
-from hooklog.findings.trace import INPUT, LOSS, Row, Symptom, Trace, is_inside
+from hooklog.findings.trace import INPUT, LOSS, LayerRow, Symptom, Trace, is_inside
 from hooklog.findings.wrong_loss import layer_before, producer_of
 from hooklog.probes.gradients import OUTPUT_GRAD_NORM
 from hooklog.probes.inputs import MODEL_INPUT
@@ -123,7 +123,7 @@ def _in_the_forward(trace: Trace) -> _Found:
     )
 
 
-def _in_a_parameter(trace: Trace, row: Row) -> _Found:
+def _in_a_parameter(trace: Trace, row: LayerRow) -> _Found:
     """Given the first row whose output is non-finite."""
     parameters, layer = trace.report.facts.parameters, row.layer.name
     broken = [name for name, norm in trace.report[WEIGHT_NORM].items() if not math.isfinite(norm)]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hooklog.findings.trace import Row, Trace, is_inside
+from hooklog.findings.trace import LayerRow, Trace, is_inside
 from hooklog.stats.records import Role
 from hooklog.stats.summary import Summary
 
@@ -30,7 +30,7 @@ def forward_origin(
     return position
 
 
-def origin_behind(trace: Trace, row: Row, is_odd: Callable[[Row], bool] = lambda _: False) -> Origin:
+def origin_behind(trace: Trace, row: LayerRow, is_odd: Callable[[LayerRow], bool] = lambda _: False) -> Origin:
     """A backward meets a fault first at the output in `row`.
 
     So it arose in the layer that it feeds, or in code between the two. A layer of a known kind only passes
@@ -48,14 +48,14 @@ def origin_behind(trace: Trace, row: Row, is_odd: Callable[[Row], bool] = lambda
     return Origin(name, f"in the backward of {name}, or in code between {affected} and it")
 
 
-def origin_of_change(trace: Trace, row: Row, factor: float) -> Origin:
+def origin_of_change(trace: Trace, row: LayerRow, factor: float) -> Origin:
     """Where the gradient was multiplied by about `factor`, given that `row` is the last to show it."""
     return origin_behind(
         trace, row, lambda consumer: _scales_forward_too(row, consumer, factor) or _is_unstable(trace, consumer, factor)
     )
 
 
-def _scales_forward_too(row: Row, consumer: Row, factor: float) -> bool:
+def _scales_forward_too(row: LayerRow, consumer: LayerRow, factor: float) -> bool:
     """Weights that are far too large or small act alike in both directions."""
     given, made = row.summary, consumer.summary
     if given is None or made is None:
@@ -75,7 +75,7 @@ def _is_bias_alone(summary: Summary) -> bool:
     return 4 * np.unique(np.round(values / summary.std, 3)).size < min(values.size, 2000)
 
 
-def _is_unstable(trace: Trace, row: Row, factor: float) -> bool:
+def _is_unstable(trace: Trace, row: LayerRow, factor: float) -> bool:
     """A recurrence that blows a gradient up does so for its own weights too."""
     if factor < 1 or row.layer.role is Role.AFFINE or row.summary is None:
         return False

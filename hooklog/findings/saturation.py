@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from hooklog.config import Thresholds
-from hooklog.findings.trace import Row, Symptom, Trace
+from hooklog.findings.trace import LayerRow, Symptom, Trace
 from hooklog.stats.records import Layer, Role
 from hooklog.stats.summary import Summary
 
@@ -49,7 +49,7 @@ class Saturation:
             return self._limit
         return min(1.2 * self._limit, (1 + self._limit) / 2)
 
-    def _symptom(self, row: Row, share: float) -> Symptom:
+    def _symptom(self, row: LayerRow, share: float) -> Symptom:
         before, step = self._previous.get(row.name, 0.0), self._previous_step
         past = "from the first sample" if step is None else f"against {before:.0%} at step {step}"
         return Symptom(

@@ -34,7 +34,7 @@ class Symptom(NamedTuple):
 
 
 @dataclass(slots=True)
-class Row:
+class LayerRow:
     """One output of one layer."""
 
     name: str
@@ -79,32 +79,32 @@ class Trace:
         return _at("optimizer.step()", self.evidence.update_line)
 
     @property
-    def last_leaf(self) -> Row | None:
+    def last_leaf(self) -> LayerRow | None:
         """The last layer to run that encloses no other."""
         names = self._names
         ends = (at for at in reversed(range(len(names))) if not (at and is_inside(names[at - 1], names[at])))
         return next((self.row(names[at], at) for at in ends), None)
 
-    def row(self, name: str, position: int | None = None) -> Row:
+    def row(self, name: str, position: int | None = None) -> LayerRow:
         output = self.report.facts.outputs[name]
         position = self._positions[name] if position is None else position
-        return Row(name, position, output.layer, output, self.summaries.get(name), self._norms.get(name))
+        return LayerRow(name, position, output.layer, output, self.summaries.get(name), self._norms.get(name))
 
     @cached_property
     def _positions(self) -> dict[str, int]:
         return dict(zip(self._names, count()))
 
     @cached_property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[LayerRow]:
         return list(map(self.row, self._names, count()))
 
     @cached_property
-    def body(self) -> list[Row]:
+    def body(self) -> list[LayerRow]:
         """Up to the last layer with weights. What follows (a softmax, a loss) goes to extremes as a model converges."""
         return [row for row in self.rows[: self._end_of_body] if row.output.shape]
 
     @cached_property
-    def graded(self) -> list[Row]:
+    def graded(self) -> list[LayerRow]:
         return [row for row in self.body if row.gradient is not None]
 
     @cached_property
@@ -124,17 +124,17 @@ class Trace:
         before = self.report.facts.outputs[self._names[position - 1]].layer.name if position else ""
         return layer != "model" and not is_inside(before, layer) and layer in self.weighted
 
-    def name_of(self, row: Row) -> str:
+    def name_of(self, row: LayerRow) -> str:
         """A layer's second output is reported under the layer, if that name is in the run."""
         return row.layer.name if row.layer.name in self.report.facts.outputs else row.name
 
     def position_of(self, layer: str) -> int:
         return next((row.position for row in self.rows if row.layer.name == layer), -1)
 
-    def after(self, row: Row) -> Iterator[Row]:
+    def after(self, row: LayerRow) -> Iterator[LayerRow]:
         return map(self.rows.__getitem__, range(row.position + 1, len(self.rows)))
 
-    def consumer_of(self, row: Row) -> Row | None:
+    def consumer_of(self, row: LayerRow) -> LayerRow | None:
         """The layer that it feeds and that a gradient reached. Without the graph, the next such one to run."""
         fed = self.evidence.consumers.get(row.name)
         later = self.after(row) if fed is None else (self.row(name) for name in fed if name in self._positions)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from hooklog.problems import Problems, listed
-from hooklog.stats.evidence import Evidence
+from hooklog.stats.evidence import LoopEvidence
 from hooklog.stats.ledger import Channel, Placement
 from hooklog.stats.records import Report
 
@@ -14,7 +14,7 @@ def share_of(report: Report, world: int, most: int | None) -> Report:
     """What another rank sends: only what rank 0 cannot know, and its share of the drawn values."""
     # Twice the even share lets a rank with a larger batch weigh in by its size.
     quota = None if most is None else max(16, 2 * most // world)
-    facts = replace(report.facts, parameters={}, optimizers=[], evidence=Evidence())
+    facts = replace(report.facts, parameters={}, optimizers=[], evidence=LoopEvidence())
     shared = Report(facts, placements=report.placements, incomplete=report.incomplete, overflowed=report.overflowed)
     for channel, named in report.pooled.items():
         for name, figure in named.items():

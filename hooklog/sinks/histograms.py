@@ -30,7 +30,7 @@ _GROUP_VALUES = 2**19
 _FLOAT32 = np.dtype(np.float32)
 
 
-class Histogram(NamedTuple):
+class Buckets(NamedTuple):
     """Bucket `i` holds the values above `limits[i - 1]`, up to and including `limits[i]`."""
 
     low: float
@@ -66,9 +66,9 @@ class _Draws:
         return np.array([row.searchsorted(limits, "right") for row, limits in zip(self._rows, narrow)])
 
 
-def fit_all(summaries: Sequence[Summary], bins: int, fold: bool) -> list[Histogram | None]:
+def fit_all(summaries: Sequence[Summary], bins: int, fold: bool) -> list[Buckets | None]:
     """None where there is no finite value to show."""
-    fitted: list[Histogram | None] = [None] * len(summaries)
+    fitted: list[Buckets | None] = [None] * len(summaries)
     groups: dict[tuple[Any, int], dict[int, Array]] = defaultdict(dict)
     total = 0
     for position, summary in enumerate(summaries):
@@ -76,11 +76,11 @@ def fit_all(summaries: Sequence[Summary], bins: int, fold: bool) -> list[Histogr
             continue
         if summary.counts is not None:
             rights = np.arange(len(summary.counts)) + 0.5
-            fitted[position] = Histogram(-0.5, rights[-1], _packed(rights), _packed(summary.counts))
+            fitted[position] = Buckets(-0.5, rights[-1], _packed(rights), _packed(summary.counts))
             continue
         if summary.low == summary.high:
             limits, counts = map(_packed, (summary.low, summary.size - summary.nonfinite))
-            fitted[position] = Histogram(summary.low, summary.high, limits, counts)
+            fitted[position] = Buckets(summary.low, summary.high, limits, counts)
             continue
         draw = summary.draw[np.isfinite(summary.draw)] if summary.nonfinite else summary.draw
         draw = draw if draw.size > 1 else np.array([summary.low, summary.high])
@@ -97,13 +97,13 @@ def fit_all(summaries: Sequence[Summary], bins: int, fold: bool) -> list[Histogr
     return fitted
 
 
-def _fit_in_c(draw: Array, summary: Summary, bins: int, fold: bool) -> Histogram:
+def _fit_in_c(draw: Array, summary: Summary, bins: int, fold: bool) -> Buckets:
     ordered, finite = draw.copy(), summary.size - summary.nonfinite
     ordered.sort()
-    return Histogram(*_histograms.fit(ordered, summary.low, summary.high, finite, bins, fold, _TAIL_SHARE, _FAR))
+    return Buckets(*_histograms.fit(ordered, summary.low, summary.high, finite, bins, fold, _TAIL_SHARE, _FAR))
 
 
-def _fit(draws: _Draws, summaries: Sequence[Summary], bins: int, fold: bool) -> list[Histogram]:
+def _fit(draws: _Draws, summaries: Sequence[Summary], bins: int, fold: bool) -> list[Buckets]:
     low, high = _span(draws, fold)
     edges = np.clip(np.concatenate([_inner_edges(draws, low, high, bins), high], axis=1), low, high)
     edges.sort(axis=1)
@@ -118,7 +118,7 @@ def _fit(draws: _Draws, summaries: Sequence[Summary], bins: int, fold: bool) -> 
     limits, counts = _packed(edges[distinct]), _packed(below[distinct])
     ends = (8 * distinct.sum(axis=1).cumsum()).tolist()
     return [
-        Histogram(first, last, limits[start:end], counts[start:end])
+        Buckets(first, last, limits[start:end], counts[start:end])
         for first, last, start, end in zip(low[:, 0].tolist(), edges[:, -1].tolist(), [0, *ends], ends)
     ]
 

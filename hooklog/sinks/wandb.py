@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from hooklog.schema.documents import Finding
-from hooklog.sinks.histograms import Histogram, fit_all
+from hooklog.sinks.histograms import Buckets, fit_all
 from hooklog.sinks.sink import Entry
 from hooklog.sinks.tracker import Host, Row, logger_of
 
@@ -100,7 +100,7 @@ class WandbRun:
             self.is_over = True
 
 
-def _evenly(histogram: Histogram, bins: int) -> tuple[Any, Any]:
+def _evenly(histogram: Buckets, bins: int) -> tuple[Any, Any]:
     """Counts and edges. W&B draws buckets as if they were of one width, and cannot draw one of none."""
     limits, counts = np.frombuffer(histogram.limits, "<f8"), np.frombuffer(histogram.counts, "<f8")
     low, high = histogram.low, histogram.high

@@ -11,7 +11,7 @@ from functools import lru_cache
 import numpy as np
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 
-from hooklog.sinks.histograms import Histogram
+from hooklog.sinks.histograms import Buckets
 
 # The range in which float32 keeps three digits or more.
 _LEAST, _MOST = 1e-41, float(np.finfo(np.float32).max)
@@ -55,7 +55,7 @@ def _layout(stem: str, names: tuple[str, ...]) -> tuple[list[bytes | float], Cal
     return fields, pack
 
 
-def histogram(tag: str, fitted: Histogram, count: int, total: float, squares: float) -> bytes:
+def histogram(tag: str, fitted: Buckets, count: int, total: float, squares: float) -> bytes:
     low, high, limits, counts = fitted
     size = _varint(len(limits))
     figures = _keyed_doubles(_MIN, low, _MAX, high, _NUM, count, _SUM, total, _SUM_SQUARES, squares)

@@ -39,7 +39,7 @@ class StateReset(NamedTuple):
 
 
 @dataclass
-class Evidence:
+class LoopEvidence:
     backward_line: str = ""
     update_line: str = ""
     """Where in the user's code they were called."""

@@ -26,8 +26,8 @@ class PendingCopy:
 
 
 @dataclass(slots=True)
-class Part:
-    """A stretch of a flat `PendingCopy`. With a `dtype`, its ends count bytes."""
+class Stretch:
+    """A part of a flat `PendingCopy`. With a `dtype`, its ends count bytes."""
 
     whole: PendingCopy
     start: int
@@ -39,13 +39,13 @@ class Part:
         return 0 if self.whole.array is None else host(self).nbytes
 
 
-Data = Array | PendingCopy | Part
+Data = Array | PendingCopy | Stretch
 Number = float | Data
 
 
 def host(data: Data) -> Array:
     """16-bit floats cross as they are, and become float32 here."""
-    if isinstance(data, Part):
+    if isinstance(data, Stretch):
         whole = host(data.whole)
         if data.dtype is None:
             return whole[data.start : data.stop]
@@ -81,7 +81,7 @@ class Values:
 
     size: int
     draw: Data
-    figures: RowFigures | Part | None = None
+    figures: RowFigures | Stretch | None = None
 
     @property
     def nbytes(self) -> int:
@@ -139,6 +139,6 @@ def is_on_host(reading: Reading) -> bool:
         reading = reading.high
     elif isinstance(reading, ScaledNorm):
         reading = reading.factors
-    if isinstance(reading, Part):
+    if isinstance(reading, Stretch):
         reading = reading.whole
     return not isinstance(reading, PendingCopy) or reading.array is not None

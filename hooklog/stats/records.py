@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from hooklog.stats.accumulators import Figure
-from hooklog.stats.evidence import Evidence
+from hooklog.stats.evidence import LoopEvidence
 from hooklog.stats.ledger import Channel, Ledger, Placement
 from hooklog.stats.readings import Data, Number, host
 
@@ -104,7 +104,7 @@ class Facts:
     tensor_parallel: bool = False
     gradients_whole: bool = True
     """No parameter's gradient had to be left out, so their joint norm is the model's."""
-    evidence: Evidence = field(default_factory=Evidence)
+    evidence: LoopEvidence = field(default_factory=LoopEvidence)
     is_bare: bool = False
     """No step was sampled. It only carries the scalars of steps, and perhaps evidence."""
 

@@ -43,7 +43,9 @@ class Losses:
         """Each one's table of parameters, and its key there."""
         self._held: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         """The witnesses that each optimizer holds."""
-        self._is_opaque = self._has_chosen_again = False
+        self._version, self._is_opaque = 0, False
+        self._has_chosen_again = False
+        """Since the last sample."""
         self._pending: list[Loss] = []
         self._left: list[_Mark] = []
         self._carried = 0
@@ -58,7 +60,7 @@ class Losses:
         """Those in train mode whose gradients were cleared before any update."""
         self.in_train_mode = 0
 
-    def choose_witnesses(self) -> None:
+    def _choose_witnesses(self) -> None:
         """The smallest trainable parameter of each stretch of the model."""
         live = [(slot, found) for slot in self._selection.all_parameters if (found := slot.get()) is not None]
         trained = [(slot, found) for slot, found in live if found.requires_grad or found.grad is not None] or live
@@ -73,7 +75,7 @@ class Losses:
         self._witnesses[: len(chosen)] = chosen
         self._find_places()
         self._held.clear()
-        self._has_chosen_again = False
+        self._version = self._selection.version
         # FSDP and DeepSpeed keep gradients where their fate cannot be seen, so there every backward counts.
         self._is_opaque = any(topology.is_dtensor(found) or internals.hidden_by(found) for _, found in trained[-2:])
 
@@ -101,6 +103,8 @@ class Losses:
             self._pending.append(loss)
             self._count()
             return None
+        if self._version != self._selection.version:
+            self._choose_witnesses()
         marks = self._marks()
         if self._pending and not self._is_opaque and (self._is_simple or marks != self._left):
             self._forget_cleared(marks)
@@ -175,8 +179,8 @@ class Losses:
     def used_by(self, optimizer: Any, scaler: Any) -> list[Loss]:
         """The losses whose gradients this update used."""
         if not self._pending and not self._has_chosen_again:
-            self.choose_witnesses()
-            self._has_chosen_again = True
+            self._choose_witnesses()  # the loop may have frozen them all
+        self._has_chosen_again = not self.is_sampling and (self._has_chosen_again or not self._pending)
         self._is_simple, self._begun = self._begun == len(self._pending) == 1, 0
         if scaler is not None:
             self.unscale(scaler)

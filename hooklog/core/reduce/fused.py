@@ -13,7 +13,7 @@ from torch import Tensor
 from hooklog.core.reduce import layouts, tiling, triton_kernels
 from hooklog.core.reduce.draws import Draws
 from hooklog.core.reduce.transfer import Transfer
-from hooklog.stats.readings import Norm, Part, Units, Values
+from hooklog.stats.readings import Norm, Stretch, Units, Values
 from hooklog.stats.summary import Summary
 
 IS_INTERPRETED = not isinstance(triton_kernels.finish, triton.JITFunction)
@@ -71,8 +71,8 @@ class Fused:
                 **_OPTIONS,
             )
         pending = self._transfer.stage(result)
-        values = Values(walk.size, Part(pending, _FIGURE_BYTES, draw_ends, np.float32), Part(pending, 1, 7))
-        return values, Units(Part(pending, draw_ends, draw_ends + walk.units, np.uint8)), Part(pending, 0, 1)
+        values = Values(walk.size, Stretch(pending, _FIGURE_BYTES, draw_ends, np.float32), Stretch(pending, 1, 7))
+        return values, Units(Stretch(pending, draw_ends, draw_ends + walk.units, np.uint8)), Stretch(pending, 0, 1)
 
 
 _Found = tuple[Values, Units, Norm]

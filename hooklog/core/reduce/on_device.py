@@ -15,7 +15,7 @@ from hooklog.core import internals
 from hooklog.core.reduce import devices, layouts
 from hooklog.core.reduce.draws import Draws
 from hooklog.core.reduce.transfer import Transfer
-from hooklog.stats.readings import Norm, Part, PendingCopy, RowFigures, ScaledNorm, Units, Values
+from hooklog.stats.readings import Norm, PendingCopy, RowFigures, ScaledNorm, Stretch, Units, Values
 
 # Counting non-finite values takes a temporary of a chunk's size. Half a chunk is under 2**24 values, which float32
 # counts exactly.
@@ -72,8 +72,8 @@ class OnDevice:
             rest = 0 if inner > len(blocks) else 1
             lows, highs = lows.amin(rest), highs.amax(rest)
         both = self._transfer.stage(lows, highs)
-        low = None if floor is None else Part(both, 0, count)
-        return Units(Part(both, count, 2 * count), low=low, floor=floor or 0.0), both
+        low = None if floor is None else Stretch(both, 0, count)
+        return Units(Stretch(both, count, 2 * count), low=low, floor=floor or 0.0), both
 
     def units(self, dense: Tensor, others: list[int], floor: float | None) -> Units:
         """`others` are all axes but that of the units."""

@@ -19,7 +19,7 @@ from hooklog.core.reduce.measure import Measure
 from hooklog.core.steps.updates import Update
 from hooklog.problems import users_line
 from hooklog.stats import evidence
-from hooklog.stats.evidence import Evidence
+from hooklog.stats.evidence import LoopEvidence
 from hooklog.stats.ledger import Ledger
 from hooklog.stats.readings import Norm
 
@@ -45,7 +45,7 @@ class Inspection:
     def __init__(self, inspector: Inspector, ledger: Ledger) -> None:
         self._shared, self._ledger = inspector, ledger
         self._landmarks, self._measure = inspector.landmarks, inspector.measure
-        self.evidence = Evidence()
+        self.evidence = LoopEvidence()
         self._graph = Graph()
         self._calls: dict[str, int] = defaultdict(int)
         self._backwards = 0
@@ -134,14 +134,14 @@ class Inspection:
             if is_own and name in self.reached:
                 self._ledger.add(evidence.CARRIED_GRAD_NORM, name, norms)
 
-    def with_no_update(self, backwards: int) -> tuple[Evidence, Ledger]:
+    def with_no_update(self, backwards: int) -> tuple[LoopEvidence, Ledger]:
         """For a loop in which no optimizer steps. It may still be moving the weights by hand."""
         ledger = Ledger()
         for name, corner in self._weight_corners(self._first_corners).items():
             ledger.add(evidence.WEIGHT_CORNER, name, [self._measure.copy(corner - self._first_corners[name])])
-        return Evidence(self.evidence.backward_line, backwards_with_no_update=backwards), ledger
+        return LoopEvidence(self.evidence.backward_line, backwards_with_no_update=backwards), ledger
 
-    def finish(self) -> Evidence:
+    def finish(self) -> LoopEvidence:
         variances = {name: norm.running_var for name, norm in self._landmarks.batch_norms()}
         self._ledger.add_all(evidence.RUNNING_VAR_NORM, dict(zip(variances, self._measure.norms(variances.values()))))
         self._shared.consumers = self.evidence.consumers

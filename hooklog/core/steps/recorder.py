@@ -26,7 +26,7 @@ from hooklog.core.steps.scalars import MAX_WAITING, ScalarLog
 from hooklog.core.steps.schedule import Schedule
 from hooklog.core.steps.updates import Update
 from hooklog.problems import listed
-from hooklog.stats.evidence import Evidence
+from hooklog.stats.evidence import LoopEvidence
 from hooklog.stats.records import Facts, Snapshot
 
 MAX_BACKLOG_BYTES = 64 * 2**20
@@ -64,6 +64,7 @@ class Recorder:
         self.captures: list[Sample] = []
         self._of_steps: Sequence[Sample | None] = ()
         self._overflow_known: int | None = None
+        self._backwards_before = 0
         self.losses = Losses(selection, topology.deepspeed, self._measure, guard)
         self.scalars, self._habits = ScalarLog(), Habits()
         self._inspector = Inspector(Landmarks(selection), self.losses, self._measure)
@@ -72,7 +73,6 @@ class Recorder:
         self._receiver = receiver
         module_calls.open_for(self._hooks, tapping.route)
         self._hooks.look_inside(self._config.record, self._measure)
-        self.losses.choose_witnesses()
         backward_calls.observe(self.losses, True)
         for path, loses in internals.MISSING.items():
             self._problems.warn(loses, f"this release of torch has no {path}, so {loses}.")
@@ -147,8 +147,21 @@ class Recorder:
     def log(self, name: str, value: Any, to_ended: bool) -> None:
         self.scalars.log(name, self._measure.number(value) if isinstance(value, Tensor) else float(value), to_ended)
 
-    def step_ended(self, step: int) -> None:
+    @property
+    def has_had_a_backward(self) -> bool:
+        return self.losses.backwards > self._backwards_before
+
+    def forget_steps(self) -> None:
+        """Training goes on from a checkpoint."""
+        self.scalars, self._habits = ScalarLog(), Habits()
+
+    def step_ended(self, step: int, updated_by_hand: bool = False) -> None:
         """Any step, sampled or not."""
+        self._backwards_before = self.losses.backwards
+        if updated_by_hand:
+            if self.scaler is not None:
+                self.losses.unscale(self.scaler)
+            self.scalars.add_losses(self.losses.take())
         self._habits.note_modes(step, self.losses.backwards, self.losses.in_train_mode)
         self.scalars.end_step(step)
         if len(self.scalars.waiting) > MAX_WAITING:
@@ -167,7 +180,7 @@ class Recorder:
             self._transfer.send(Snapshot(Facts(step, time.time(), 0.0, evidence=evidence, is_bare=True), ledger))
             self.hand_over()
 
-    def _add_habits(self, evidence: Evidence) -> None:
+    def _add_habits(self, evidence: LoopEvidence) -> None:
         evidence.reset, evidence.eval_since = self._habits.reset, self._habits.eval_since
         if evidence.eval_since is not None:
             evidence.modal_layers = self._inspector.landmarks.modal_layers()
@@ -220,7 +233,6 @@ class Recorder:
     def _add_what_came_between(self, snapshot: Snapshot, sample: Sample) -> None:
         # The loss of an optimizer that follows the clock's may be yet to come.
         snapshot.scalars = self.scalars.take(but_the_last=self._clock.awaits_others(sample.updated_by))
-        self.losses.choose_witnesses()
         if sample.inspection is not None:
             evidence, strays = snapshot.facts.evidence, self._inspector.landmarks.strays()
             self._add_habits(evidence)

@@ -67,9 +67,6 @@ class ScalarLog:
             self._ended.losses += [loss for losses in self._trailing for loss in losses]
         self._trailing = []
 
-    def discard_open(self) -> None:
-        self._open, self._ended, self._is_ended_waiting = StepScalars(), StepScalars(), False
-
     def take(self, but_the_last: bool = False) -> list[StepScalars]:
         """`but_the_last` leaves the latest step, to which more may be added."""
         if but_the_last and self._is_ended_waiting:

@@ -43,7 +43,7 @@ class Stepper:
         self._recorder, self._clock, self._schedule, self._at_boundary = recorder, clock, schedule, at_boundary
         self._run, self._problems = guard.run, guard.problems
         self._ends, self._in_training_step = steps.ends, steps.in_training_step
-        self._ends_at_updates = steps.ends is StepEnd.OPTIMIZER
+        self._ends_at_updates, self._ends_by_hand = steps.ends is StepEnd.OPTIMIZER, steps.ends is StepEnd.USER
         self._missing_updates = MissingUpdates(recorder, clock, guard.problems)
         self.numbers = StepNumbers(steps, schedule.restart)
         self.first_ended: int | None = None
@@ -57,17 +57,12 @@ class Stepper:
         self._last_written: int | None = None
         self._last_ended: int | None = None
         self._change: tuple[Config, Callable[[], None]] | None = None
-        self._backwards_before = 0
         self._trailed_at: tuple[int, int] | None = None
         """How far the open sample had come when the latest update went to the step before it."""
 
     @property
     def is_idle(self) -> bool:
         return not (self._sample or self._flight or self._ended or self._recorder.captures or self._is_dropping)
-
-    @property
-    def _has_had_a_backward(self) -> bool:
-        return self._recorder.losses.backwards > self._backwards_before
 
     # Where steps begin and end.
 
@@ -119,7 +114,7 @@ class Stepper:
     def sample_next(self) -> None:
         if self._is_closed or (self._sample is not None and self._sample.is_empty):
             return
-        if self._ends is StepEnd.TRAINER or self._sample is not None or self._has_had_a_backward:
+        if self._ends is StepEnd.TRAINER or self._sample is not None or self._recorder.has_had_a_backward:
             self._schedule.requested = True
         else:
             self._was_requested = True
@@ -130,7 +125,7 @@ class Stepper:
         """From the next step that has not had a forward. In a plain loop that one may be open already."""
         self._change = config, on_change
         has_begun = any(sample is not None and not sample.is_empty for sample in (self._sample, self._flight))
-        if self._ends is not StepEnd.TRAINER and not (has_begun or self._has_had_a_backward):
+        if self._ends is not StepEnd.TRAINER and not (has_begun or self._recorder.has_had_a_backward):
             self._run("changing settings", self._reopen)
 
     def _reopen(self) -> None:
@@ -156,7 +151,7 @@ class Stepper:
         self._schedule.restart()
         self._is_under_way, self._last_ended = False, None
         self.flush()
-        self._recorder.scalars.discard_open()
+        self._recorder.forget_steps()
         self.begin(step)
 
     def flush(self) -> None:
@@ -197,7 +192,7 @@ class Stepper:
     def _open_samples(self) -> None:
         self._apply_change()
         step = self.numbers.step
-        self._was_requested = self.has_updated = False
+        self._was_requested = False
         is_due = self._schedule.take(step)
         self._is_extra = self._schedule.took_extra
         self._is_dropping = is_due and not self._recorder.has_room()
@@ -208,7 +203,7 @@ class Stepper:
         self._listen()
 
     def _open_sample(self) -> None:
-        purpose = Purpose.STEP_BY_HAND if self._ends is StepEnd.USER else Purpose.STEP
+        purpose = Purpose.STEP_BY_HAND if self._ends_by_hand else Purpose.STEP
         self._sample = self._recorder.open(purpose, self._in_training_step, self._check_for_a_clock)
         self._trailed_at = None
 
@@ -228,21 +223,11 @@ class Stepper:
             self._is_under_way, self._last_ended = False, self.numbers.step
             if self.first_ended is None:
                 self.first_ended = self.numbers.step
-            self._run("keeping the loss", self._end_scalars)
+            by_hand, self.has_updated = self._ends_by_hand and not self.has_updated, False
+            self._run("keeping the loss", self._recorder.step_ended, self.numbers.step, by_hand)
             if not self.is_idle:
                 self._run("finishing a sample", self._end_samples, self.numbers.step)
             self._recorder.hand_over()
-
-    def _end_scalars(self) -> None:
-        recorder = self._recorder
-        self._backwards_before = recorder.losses.backwards
-        if self._ends is StepEnd.USER and not self.has_updated:
-            # The loop updates the parameters with no optimizer.
-            if recorder.scaler is not None:
-                recorder.losses.unscale(recorder.scaler)
-            recorder.scalars.add_losses(recorder.losses.take())
-        self.has_updated = False
-        recorder.step_ended(self.numbers.step)
 
     def _end_samples(self, step: int) -> None:
         """Hooks stay as they are until the next step begins, or this one pauses."""
@@ -276,7 +261,7 @@ class Stepper:
     def _finish_ended(self, listen: bool = True) -> None:
         ended, self._ended = self._ended, None
         if ended is not None:
-            self._recorder.finish_step(ended.sample, ended.step, awaits_optimizers=self._ends is not StepEnd.USER)
+            self._recorder.finish_step(ended.sample, ended.step, awaits_optimizers=not self._ends_by_hand)
             for known in () if ended.is_extra else self._clock.missed_by(ended.sample.updated_by):
                 self._schedule.add(known.step_to_make_up(ended.step + self._ends_at_updates))
         if listen:
