@@ -47,7 +47,7 @@ def draw_heatmap(grid: Grid, metric: Metric, catalog: RunCatalog, scale: str | N
     stops = colors.DIVERGING["light"] if diverging else colors.SEQUENTIAL
     ramp = mpl_colors.LinearSegmentedColormap.from_list("hooklog", stops).with_extremes(under=colors.ZERO)
     # A logarithm has no place for zero, which must not pass for a missing cell.
-    zeros = (values == 0) & isinstance(norm, mpl_colors.LogNorm)
+    zeros = (values <= 0) & isinstance(norm, mpl_colors.LogNorm)
     values = np.where(zeros, (norm.vmin or 0) / 10, values)
 
     rows, columns = values.shape

@@ -194,7 +194,8 @@ def _layers(rows: list[LayerRow], recorded: list[Metric], flagged: set[str], whe
 
 def _against_siblings(odd: Change) -> str:
     value, usual = (text.figure(odd.metric, one) for one in (odd.value, odd.usual))
-    return f"{odd.metric.heading or odd.metric.title.lower()} {value} against {usual} ({odd.amount})"
+    ratio = f" ({odd.amount})" if odd.value and odd.usual and math.isfinite(odd.score) else ""
+    return f"{odd.metric.heading or odd.metric.title.lower()} {value} against {usual}{ratio}"
 
 
 def _table(groups: list[Group], shown: list[Metric], flagged: set[str], fits: bool) -> list[str]:

@@ -103,11 +103,15 @@ def _grouped(rows: list[LayerRow], pattern: Callable[[str], str], least: int) ->
     members: dict[tuple[str, str | None], list[LayerRow]] = defaultdict(list)
     for key, row in zip(keys, rows):
         members[key].append(row)
-    return [
-        Group(key[0], members[key]) if len(members[key]) >= least else Group(row.layer.name, [row])
-        for key, row in zip(keys, rows)
-        if len(members[key]) < least or members[key][0] is row
-    ]
+    groups = []
+    for key, row in zip(keys, rows):
+        if len(members[key]) < least:
+            groups.append(Group(row.layer.name, [row]))
+        elif members[key][0] is row:
+            # A wider pattern than its members need would say less of them.
+            exact, *others = {_numbered(member.layer.name) for member in members[key]}
+            groups.append(Group(key[0] if others else exact, members[key]))
+    return groups
 
 
 def standouts(rows: list[LayerRow], shown: list[Group]) -> list[Change]:

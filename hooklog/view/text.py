@@ -99,7 +99,7 @@ def cut_to(lines: list[str], most: int | None, rest: str) -> list[str]:
 
 
 def sparkline(points: Points, first: int, last: int, width: int) -> str:
-    """A place shows its least typical value, since a mean would hide a spike. `!` is NaN or inf."""
+    """A place shows its greatest value, since a mean would hide a spike. `!` is NaN or inf."""
     steps, values = points
     finite = np.isfinite(values)
     is_log = finite.any() and values[finite].min() > 0 and values[finite].max() > 30 * values[finite].min()
@@ -109,11 +109,8 @@ def sparkline(points: Points, first: int, last: int, width: int) -> str:
     places, line = place_of(steps, first, last, width), [" "] * width
     for place in np.unique(places):
         own = heights[places.searchsorted(place) : places.searchsorted(place, "right")]
-        if np.isfinite(own).all():
-            height = own[np.abs(own - np.median(own)).argmax()] if len(own) > 2 else own.max()
-            bar = _BARS[round((height - low) / (high - low) * (len(_BARS) - 1)) if high > low else 0]
-        else:
-            bar = "!"
+        level = (own.max() - low) / (high - low) if high > low else 0
+        bar = _BARS[round(level * (len(_BARS) - 1))] if np.isfinite(own).all() else "!"
         end = places[-1] + 1
         line[place:end] = bar * (end - place)  # a sample stands until the next
     return "".join(line)

@@ -105,6 +105,13 @@ def test_a_spike_shows_in_the_sparkline_and_the_flight_recorder_explains_it(comm
     assert "It holds steps 0 to 1999" in command("report", tmp_path, "--step", 2000, status=2)
 
 
+def test_a_spike_shows_where_the_loss_stays_high_after_it(command, tmp_path):
+    file = Handmade(tmp_path)
+    for step in range(480):
+        file.step(step, {"overview/loss": 0.001 if step < 242 else 48 if step == 243 else 2.3})
+    assert "▁█▆" in command("report", tmp_path)
+
+
 def test_a_new_row_of_the_table_shows_in_read_the_report_and_the_diff(command, tmp_path, monkeypatch):
     monkeypatch.setitem(metrics.BY_NAME, "wobble", None)  # so that it is taken out again
     exec(ADD_A_ROW)

@@ -49,7 +49,7 @@ export function makeScale(tables, metric, isLog, relative, { clip, low, high, le
     return ends && [Math.min(...ends), Math.max(...ends)];
   };
   const chosen = chooseScale(span, sample, metric, isLog, relative, { low, high, clip, leastFactor });
-  const isZero = (value) => isPositive && value === 0;
+  const isZero = (value) => isPositive && value <= 0;
   const isClipped = clip || low !== undefined || high !== undefined;
   const scale = {
     ...chosen,
