@@ -18,7 +18,7 @@ _USERS_LOSSES = ("train/loss", "train_loss", "train_loss_step", "loss/train", "L
 
 
 @dataclass(frozen=True)
-class Part:
+class ModelPart:
     """A layer, or a parameter of `layer`. `depth` is that layer's place in execution order."""
 
     name: str
@@ -60,20 +60,20 @@ class RunCatalog:
         self.sampled = [metric for metric in self.metrics.values() if metric.is_sampled and metric.kind != "histogram"]
         """The scalars of layers and parameters that samples hold."""
 
-        self.layers: dict[str, Part] = {}
+        self.layers: dict[str, ModelPart] = {}
         for name, prefix, entry in _entries(found[tags.LAYERS], "layers", prefixes["layer"]):
             facts = entry.get("class"), entry.get("shape"), entry.get("ranks")
-            self.layers[name] = Part(name, name, len(self.layers), prefix, *facts)
+            self.layers[name] = ModelPart(name, name, len(self.layers), prefix, *facts)
         parameters, depth = [], -1
         for name, prefix, entry in _entries(found[tags.LAYERS], "parameters", prefixes["parameter"]):
             layer = str(entry.get("layer", name.rpartition(".")[0] or name))
             # A parameter whose module was never called stays behind the one that is listed before it.
             depth = self.layers[layer].depth if layer in self.layers else depth
             tied = tuple(map(str, entry["tied"])) if isinstance(entry.get("tied"), list) else ()
-            parameters.append(Part(name, layer, depth, prefix, shape=entry.get("shape"), tied=tied))
+            parameters.append(ModelPart(name, layer, depth, prefix, shape=entry.get("shape"), tied=tied))
         self.parameters = {part.name: part for part in sorted(parameters, key=lambda part: part.depth)}
 
-    def parts(self, metric: Metric) -> dict[str, Part]:
+    def parts(self, metric: Metric) -> dict[str, ModelPart]:
         return self.parameters if metric.of_parameters else self.layers
 
     def scalar_metric(self, name: str) -> Metric:

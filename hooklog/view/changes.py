@@ -9,7 +9,7 @@ import numpy as np
 from hooklog.schema import metrics
 from hooklog.schema.metrics import Metric, Phase
 from hooklog.view import text
-from hooklog.view.catalog import Part, RunCatalog
+from hooklog.view.catalog import ModelPart, RunCatalog
 from hooklog.view.figures import NO_POINTS, Figures, Points, points_by_name, value_at
 
 _COMPARED = 8
@@ -24,7 +24,7 @@ _TO_OR_FROM_ZERO = math.log(1e6)
 class Change:
     """A figure of a layer or parameter, beside what is usual for it or for its siblings."""
 
-    part: Part
+    part: ModelPart
     metric: Metric
     value: float
     usual: float

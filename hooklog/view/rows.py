@@ -10,7 +10,7 @@ from statistics import median
 
 from hooklog.schema import metrics
 from hooklog.schema.metrics import Metric, menu_order
-from hooklog.view.catalog import Part
+from hooklog.view.catalog import ModelPart
 from hooklog.view.changes import Change
 from hooklog.view.figures import Figures, points_by_name, value_at
 
@@ -20,7 +20,7 @@ _ODD_FACTOR, _ODD_SHARE = 5, 0.3
 
 @dataclass(frozen=True)
 class LayerRow:
-    layer: Part
+    layer: ModelPart
     step: int | None
     values: dict[Metric, float]
 
@@ -44,13 +44,13 @@ class Group:
 def layer_rows(figures: Figures, step: int | None = None) -> list[LayerRow]:
     """At `step`, or each at its latest sample. Modules of which only parameters were recorded come last."""
     catalog = figures.catalog
-    owned: dict[str, list[Part]] = defaultdict(list)
+    owned: dict[str, list[ModelPart]] = defaultdict(list)
     for parameter in catalog.parameters.values():
         for name in (parameter.layer, *(other for other in parameter.tied if other in catalog.layers)):
             owned[name].append(parameter)
     series = {metric: points_by_name(figures, metric.name) for metric in catalog.sampled}
     rows = []
-    for layer in [*catalog.layers.values(), *(Part(name, name) for name in owned if name not in catalog.layers)]:
+    for layer in [*catalog.layers.values(), *(ModelPart(name, name) for name in owned if name not in catalog.layers)]:
         largest_first = [one.name for one in sorted(owned[layer.name], key=lambda one: -math.prod(one.shape or ()))]
         parts = {
             metric: [named[name] for name in (largest_first if metric.of_parameters else [layer.name]) if name in named]
