@@ -12,6 +12,8 @@ from torch import SymInt, Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
+from hooklog.core.capture import dynamo
+
 MAX_TENSORS = 256
 MAX_DEPTH = 8
 _MAX_ITEMS = 10_000
@@ -56,9 +58,15 @@ def _members(value: Any) -> Any:
         return enumerate(value)
     if isinstance(value, (dict, Mapping)):
         return value.items()
-    if hasattr(type(value), "__dataclass_fields__") and not type(value).__name__.endswith("Cache"):
+    if _is_dataclass(type(value)) and not type(value).__name__.endswith("Cache"):
         return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
     return None
+
+
+@dynamo.run_while_tracing
+def _is_dataclass(kind: type) -> bool:
+    """torch 2.6 cannot trace `hasattr` of a user's class."""
+    return hasattr(kind, "__dataclass_fields__")
 
 
 def hides_tensors(output: Any) -> bool:

@@ -136,6 +136,7 @@ def test_a_gan_gives_each_parameter_its_own_optimizers_gradient(folder, every, c
     assert written == approx({key: norm for key, norm in used.items() if key[1] % every == 0}, rel=1e-5)
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
 def test_muon_beside_adamw(folder):
     model = mlp()
     matrices, rest = ([p for p in model.parameters() if (p.dim() == 2) == wanted] for wanted in (True, False))
