@@ -14,7 +14,7 @@ from hooklog.view import text
 from hooklog.view.changes import Change, Changes, changes_at
 from hooklog.view.figures import Figures, value_at
 from hooklog.view.owners import STEP_COUNTS
-from hooklog.view.rows import Group, LayerRow, folded, layer_rows, standouts
+from hooklog.view.rows import Group, ReportRow, folded, layer_rows, standouts
 from hooklog.view.run import Run, figures_of
 
 # Programs rely on exactly these.
@@ -84,7 +84,7 @@ def _changes(run: Run, step: int | None) -> Changes | None:
     return changes_at(figures, step)
 
 
-def _verdict(run: Run, rows: list[LayerRow], whole: bool) -> list[str]:
+def _verdict(run: Run, rows: list[ReportRow], whole: bool) -> list[str]:
     if run.findings:
         return [f"{text.count(len(run.findings), 'finding')}:", *_findings(run.findings, whole)]
     if not run.steps:
@@ -98,7 +98,7 @@ def _verdict(run: Run, rows: list[LayerRow], whole: bool) -> list[str]:
     return ["No findings. The run looks healthy."]
 
 
-def _is_all_nan(row: LayerRow) -> bool:
+def _is_all_nan(row: ReportRow) -> bool:
     return BY_NAME[metrics.ACTIVATION_NONFINITE] in row.values and BY_NAME[metrics.ACTIVATION_STD] not in row.values
 
 
@@ -166,7 +166,7 @@ def _changed(changes: Changes, step: int | None, whole: bool) -> list[str]:
     return lines
 
 
-def _layers(rows: list[LayerRow], recorded: list[Metric], flagged: set[str], when: str, room: int | None) -> list[str]:
+def _layers(rows: list[ReportRow], recorded: list[Metric], flagged: set[str], when: str, room: int | None) -> list[str]:
     """With no limit to the `room`, nothing is folded or cut."""
     tables: dict[str | None, list[Metric]] = defaultdict(list)
     for metric in recorded:

@@ -19,7 +19,7 @@ _ODD_FACTOR, _ODD_SHARE = 5, 0.3
 
 
 @dataclass(frozen=True)
-class LayerRow:
+class ReportRow:
     layer: ModelPart
     step: int | None
     values: dict[Metric, float]
@@ -28,7 +28,7 @@ class LayerRow:
 @dataclass(frozen=True)
 class Group:
     name: str
-    rows: list[LayerRow]
+    rows: list[ReportRow]
 
     def has(self, wanted: list[Metric]) -> bool:
         return any(metric in row.values for row in self.rows for metric in wanted)
@@ -41,7 +41,7 @@ class Group:
         return next((value for value in found if not math.isfinite(value)), median(found) if found else None)
 
 
-def layer_rows(figures: Figures, step: int | None = None) -> list[LayerRow]:
+def layer_rows(figures: Figures, step: int | None = None) -> list[ReportRow]:
     """At `step`, or each at its latest sample. Modules of which only parameters were recorded come last."""
     catalog = figures.catalog
     owned: dict[str, list[ModelPart]] = defaultdict(list)
@@ -63,11 +63,11 @@ def layer_rows(figures: Figures, step: int | None = None) -> list[LayerRow]:
         for metric, found in parts.items():
             if at is not None and (own := [value for one in found if (value := value_at(one, at)) is not None]):
                 values[metric] = math.hypot(*own) if len(own) > 1 and metric.base.endswith("norm") else own[0]
-        rows.append(LayerRow(layer, at if values else None, values))
+        rows.append(ReportRow(layer, at if values else None, values))
     return rows
 
 
-def folded(rows: list[LayerRow], most: int) -> list[Group]:
+def folded(rows: list[ReportRow], most: int) -> list[Group]:
     """Repeated blocks as one group each, and coarser groups for as long as there are more than `most`."""
     groups: list[Group] = []
     for pattern, least in _ways_to_fold(rows):
@@ -76,7 +76,7 @@ def folded(rows: list[LayerRow], most: int) -> list[Group]:
     return groups
 
 
-def _ways_to_fold(rows: list[LayerRow]) -> Iterator[tuple[Callable[[str], str], int]]:
+def _ways_to_fold(rows: list[ReportRow]) -> Iterator[tuple[Callable[[str], str], int]]:
     # The layers of a plain Sequential are no blocks, so they stay apart while there is room.
     yield (lambda name: _numbered(name) if "." in name else name), _LEAST_SIBLINGS
     yield _numbered, 2
@@ -98,9 +98,9 @@ def _without_digits(name: str) -> str:
     return re.sub(r"\d+", "*", name)
 
 
-def _grouped(rows: list[LayerRow], pattern: Callable[[str], str], least: int) -> list[Group]:
+def _grouped(rows: list[ReportRow], pattern: Callable[[str], str], least: int) -> list[Group]:
     keys = [(pattern(row.layer.name), row.layer.class_name) for row in rows]
-    members: dict[tuple[str, str | None], list[LayerRow]] = defaultdict(list)
+    members: dict[tuple[str, str | None], list[ReportRow]] = defaultdict(list)
     for key, row in zip(keys, rows):
         members[key].append(row)
     groups = []
@@ -114,7 +114,7 @@ def _grouped(rows: list[LayerRow], pattern: Callable[[str], str], least: int) ->
     return groups
 
 
-def standouts(rows: list[LayerRow], shown: list[Group]) -> list[Change]:
+def standouts(rows: list[ReportRow], shown: list[Group]) -> list[Change]:
     """Each folded layer that is far from its siblings, by the figure in which it is furthest. The oddest first."""
     hidden = {row.layer.name for group in shown if len(group.rows) > 1 for row in group.rows}
     columns = sorted({metric for row in rows for metric in row.values}, key=menu_order)
