@@ -25,17 +25,25 @@ OTHERS = """
 ON_FOUR = ["ddp", "fsdp2", "hsdp", "tensor_parallel", "fsdp2_with_tensor_parallel"]
 # Each rank has its own, and rank 0's is written.
 LOSS = "overview/loss"
+HAS_FSDP2 = hasattr(torch.cpu.Stream, "record_event")
 
 
 class Ranks:
     def __init__(self, root, count, scenarios, script="ranks.py"):
         self.root = root
-        torchrun(count, TESTS / "scripts" / script, root, *scenarios)
+        self._left_out = [name for name in scenarios if not HAS_FSDP2 and ("fsdp2" in name or name == "hsdp")]
+        torchrun(count, TESTS / "scripts" / script, root, *(name for name in scenarios if name not in self._left_out))
+
+    def _require(self, name):
+        if name in self._left_out:
+            pytest.skip("this torch cannot run FSDP2 on a CPU")
 
     def logged(self, name):
+        self._require(name)
         return Logged(self.root / name)
 
     def said(self, name, rank=0):
+        self._require(name)
         return json.loads((self.root / f"{name}.{rank}.json").read_text())
 
     def marks(self, name):
@@ -110,7 +118,9 @@ def test_four_ranks_give_the_figures_of_one_process(four, joined, name):
     check_pooled(four, name, joined)
 
 
-@pytest.mark.parametrize("strategies", [["ddp", "model_parallel"], ["ddp_spawn"]], ids=" and ".join)
+@pytest.mark.parametrize(
+    "strategies", [["ddp", "model_parallel"] if HAS_FSDP2 else ["ddp"], ["ddp_spawn"]], ids=" and ".join
+)
 def test_lightning_strategies(strategies):
     model = build()
     with hooklog.watch(model, "joined", include=["*", torch.nn.Sequential], **OPTIONS):

@@ -4,7 +4,6 @@ import sys
 import warnings
 
 import pytorch_lightning as pl
-from pytorch_lightning.strategies import ModelParallelStrategy
 from ranks import DATA, OPTIONS, build, sharded
 from support import sgd
 from torch.utils.data import DataLoader
@@ -47,7 +46,7 @@ def fit(strategy):
     pl.Trainer(
         accelerator="cpu",
         devices=2,
-        strategy=ModelParallelStrategy(2, 1) if strategy == "model_parallel" else strategy,
+        strategy=pl.strategies.ModelParallelStrategy(2, 1) if strategy == "model_parallel" else strategy,
         logger=pl.loggers.TensorBoardLogger(strategy, name="", version=""),
         callbacks=[HookLogCallback(include=["*", pl.LightningModule], **OPTIONS)],
         max_epochs=1,
