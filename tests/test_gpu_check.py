@@ -26,7 +26,7 @@ def rows_of(output):
 def test_a_rehearsal_says_so_and_fills_the_table():
     result = gpu_check("--backend aot_eager")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "REHEARSAL" in result.stdout and "Tests: 14 passed" in result.stdout and "MISSED" not in result.stdout
+    assert "REHEARSAL" in result.stdout and "Tests: 16 passed" in result.stdout and "MISSED" not in result.stdout
     tools = ["unwatched", "hooklog, torch path", "hooklog, Triton kernel"]
     hooks = ["one-read limit", "add_histogram hooks, one step on one sequence"]
     expected = {"eager": tools + hooks, "compiled": tools, "reduce-overhead": tools}

@@ -7,11 +7,12 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from .tools import PEERS, TOOLS
+from .tools import BY_HAND, PEERS, TOOLS
 from .workloads import Training
 
 WARM_UP = 4
 DEFAULT_EVERY = 50
+clock = time.perf_counter
 
 
 def take_turns(runs, seconds, least_rounds):
@@ -27,10 +28,10 @@ def take_turns(runs, seconds, least_rounds):
             while rounds < WARM_UP + least_rounds or time.monotonic() < deadline or rounds % 2:
                 shuffler.shuffle(order)
                 for name in order:
-                    started = time.perf_counter()
+                    started = clock()
                     trainings[name].step()
                     finish[name]()
-                    times[name].append(time.perf_counter() - started)
+                    times[name].append(clock() - started)
                 rounds += 1
                 deadline = time.monotonic() + seconds if rounds <= WARM_UP else deadline
         sizes = {name: sum(file.stat().st_size for file in Path(root, name).rglob("*")) / rounds for name in runs}
@@ -51,11 +52,10 @@ def extra_times(times):
     return extra
 
 
-def compare(workload, seconds, peers):
-    """The peers take their turns apart, or the others would have few rounds."""
-    groups = [(TOOLS, seconds, workload.least_rounds)]
-    if peers:
-        groups.append(({"unwatched": TOOLS["unwatched"], **PEERS}, seconds / 8, 4))
+def compare(workload, seconds, peers, rounds=None):
+    """The slow tools take their turns apart, or the others would have few rounds."""
+    groups = [(TOOLS, seconds, rounds or workload.least_rounds)]
+    groups.append(({"unwatched": TOOLS["unwatched"], **BY_HAND, **(PEERS if peers else {})}, seconds / 8, 4))
     rows, steps = {}, []
     for tools, group_seconds, least_rounds in groups:
         runs = {name: (workload, tool) for name, (tool, _) in tools.items()}
@@ -73,6 +73,6 @@ def compare(workload, seconds, peers):
         cells = (
             f"{extra * 1e3:.1f} ± {doubt * 1e3:.1f} | {1 + extra / step:.3f} | {below} | {rounds} | {size / 1e3:.1f}"
         )
-        print(f"| {name} | {cells} | {({**TOOLS, **PEERS})[name][1]} |")
+        print(f"| {name} | {cells} | {(TOOLS | BY_HAND | PEERS)[name][1]} |")
     share = rows["hooklog, every other step"][0] / (DEFAULT_EVERY * steps[0])
     print(f"\nAt every={DEFAULT_EVERY}, samples take {share:.2%} of training time.", flush=True)

@@ -3,6 +3,7 @@
 import statistics
 import tempfile
 import time
+from functools import partial
 from unittest import mock
 
 import torch
@@ -12,7 +13,7 @@ from hooklog.publish.publisher import Publisher
 
 from .compare import extra_times, take_turns
 from .tools import TOOLS
-from .workloads import Training, stack
+from .workloads import WORKLOADS, Training, stack
 
 
 class Idle(torch.optim.Optimizer):
@@ -49,6 +50,16 @@ def unsampled():
             with tempfile.TemporaryDirectory() as folder, hooklog.watch(model, folder, every=10**9, start=1):
                 differences.append(statistics.median(step_times(step, 200)) - plain)
         print(f"| {2 * pairs:,} | {statistics.median(differences) * 1e6:.1f} |", flush=True)
+
+
+def attention(seconds, rounds):
+    tools = {name: TOOLS[name][0] for name in ("unwatched", "hooklog")}
+    tools["with both"] = partial(tools["hooklog"], record=["activations", "gradients", "attention", "routing"])
+    times, _ = take_turns({name: (WORKLOADS["transformer"], tool) for name, tool in tools.items()}, seconds, rounds)
+    usual = extra_times(times)["hooklog"]
+    added = extra_times({**times, "unwatched": times["hooklog"]})["with both"]
+    usual, added = (f"{extra * 1e3:.1f} ± {doubt * 1e3:.1f} ms" for extra, doubt in (usual, added))
+    print(f"\n### Attention and routing\n\nThey add {added} to the transformer's extra {usual}.", flush=True)
 
 
 def growth(seconds):

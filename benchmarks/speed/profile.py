@@ -56,7 +56,7 @@ def timing_full_collections(spent):
     gc.callbacks.remove(note)
 
 
-def medians(workload, seconds=25):
+def medians(workload, seconds):
     training, spent, rows = Training(workload), Counter(), []
     with ExitStack() as stack:
         for part, (owner, name, enclosing) in PARTS.items():
@@ -75,8 +75,8 @@ def medians(workload, seconds=25):
     return {**parts, COLLECTIONS: statistics.mean(row[COLLECTIONS] for row in rows)}
 
 
-def profile():
-    columns = {name: medians(workload) for name, workload in WORKLOADS.items()}
+def profile(seconds):
+    columns = {name: medians(workload, seconds) for name, workload in WORKLOADS.items()}
     print(f"\n### Profile of a sampled step on the CPU\n\n| ms | {' | '.join(columns)} |\n" + "| --- " * 5 + "|")
     for part in (*PARTS, COLLECTIONS):
         print(f"| {part} | {' | '.join(f'{column[part] * 1e3:.1f}' for column in columns.values())} |")

@@ -124,8 +124,8 @@ TOOLS = {
     "hooklog, every other step": (partial(watched, every=2), "the same, with hooks put on and taken off"),
     "hooklog, no C kernels": (without_kernels, "the same, as installed with no compiler"),
     "flight recorder": (partial(watched, every=10**9, flight_recorder=50), "norms of outputs and their gradients"),
-    "hooks + add_histogram": (by_hand, "histogram, both gradient norms"),
 }
+BY_HAND = {"hooks + add_histogram": (by_hand, "histogram, both gradient norms")}
 PEERS = {
     "wandb's hooks": (wandb_hooks, "histograms of parameter gradients, not written; no activations"),
     "torchinstruments": (torchinstruments, "histograms and statistics of all modules' outputs and their gradients"),

@@ -19,7 +19,7 @@ import hooklog
 def blocks():
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(16, 2, 16, dropout=0.0, batch_first=True)
-    return nn.Sequential(Block(), Block(lambda q, k, v: (q @ k.mT / 3).softmax(-1) @ v), layer)
+    return nn.Sequential(Block(), Block(lambda q, k, v: (q @ k.mT / 8**0.5).softmax(-1) @ v), layer)
 
 
 X = torch.randn(3, 12, 16, generator=torch.Generator().manual_seed(1)).requires_grad_()

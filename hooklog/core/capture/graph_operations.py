@@ -142,7 +142,7 @@ class _Pass:
             node.target, node.args = _multi_head, (*scope.owner, *node.args)
             scope.has_attention = scope.has_any = True
             dynamo.note_twin(torch.ops.hooklog.record_site.default)
-        elif not getattr(node.target, "__module__", "").startswith("hooklog."):
+        elif not str(getattr(node.target, "__module__", "")).startswith("hooklog."):
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), _value)
             self._flow.see(name, args, kwargs, _value(node))
         elif node.target is handed_over:

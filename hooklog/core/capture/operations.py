@@ -135,7 +135,7 @@ class Operations:
             return
         if site.kind in _WARNINGS:
             if internals.backward_id() == -1 and any(listener.may_record for listener in self.listeners):
-                self.guard.problems.warn("unseen operations", _WARNINGS[site.kind].format(name=member.layer.name))
+                self.guard.problems.warn(("unseen", site.kind), _WARNINGS[site.kind].format(name=member.layer.name))
             return
         source, read = Source.ROUTING if site.kind == "choice" else Source.ATTENTION, read or partial(self._read, site)
         for listener in self.listeners:

@@ -30,19 +30,19 @@ def of_query_and_key(
     hidden = None
     if shift is not None:
         places, last = torch.arange(keys, device=rows.device), rows[:, None] + shift
-        hidden = (places > last) | (places <= last - window) if window else places > last
+        hidden = _additive((places <= last) & (places > last - window) if window else places <= last)
 
     def logits(examples: slice, some: slice) -> Tensor:
-        drawn = _wide(query[examples, some].index_select(2, rows)) * scale
+        drawn = _wide(query[examples, some].index_select(2, rows)).mul_(scale)
         own = _for_heads(key[examples], some, heads)
         # The heads that share a key are multiplied as one.
         grouped = drawn.reshape(*own.shape[:2], -1, drawn.shape[-1])
-        pieces = [grouped @ _wide(piece).mT for piece in own.split(max(1, _VALUES // own.shape[-1]), 2)]
+        pieces = [grouped @ _wide(piece).contiguous().mT for piece in own.split(max(1, _VALUES // own.shape[-1]), 2)]
         found = (pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)).view(*drawn.shape[:3], keys)
         if mask is not None:
             part = _for_heads(mask[examples], some, heads).index_select(2, rows)
-            found.masked_fill_(~part, -math.inf) if part.dtype is torch.bool else found.add_(part)
-        return found if hidden is None else found.masked_fill_(hidden, -math.inf)
+            found.add_(_additive(part) if part.dtype is torch.bool else part)
+        return found if hidden is None else found.add_(hidden)
 
     device = query.device.type
     is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
@@ -75,6 +75,11 @@ def _blocks(examples: int, heads: int, values_in_a_head: int, group: int = 1) ->
     return [(slice(at, at + 1), slice(head, head + step)) for at in range(examples) for head in range(0, heads, step)]
 
 
+def _additive(allowed: Tensor) -> Tensor:
+    """A mask is shared by many heads, and adding it is ten times as quick as filling by it."""
+    return torch.zeros_like(allowed, dtype=torch.float32).masked_fill_(~allowed, -math.inf)
+
+
 def _for_heads(tensor: Tensor, some: slice, heads: int) -> Tensor:
     group = heads // tensor.shape[1]
     return tensor[:, some.start // group : -(-some.stop // group)]
@@ -84,7 +89,7 @@ def _by_row(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's greatest logit, and its entropy. This overwrites the logits."""
     peaks = logits.amax(-1, keepdim=True)
     # The weight at this bound is as good as 0, yet its product with the logit is neither NaN nor a slow subnormal.
-    weights = logits.sub_(peaks).clamp_(min=-80).exp()
+    weights = logits.sub_(peaks).clamp_(min=-40).exp()
     totals = weights.sum(-1)
     return peaks.flatten(0, 1).squeeze(-1), (totals.log() - weights.mul_(logits).sum(-1) / totals).flatten(0, 1)
 

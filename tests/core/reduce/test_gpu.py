@@ -3,12 +3,13 @@
 import copy
 import math
 import os
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
 import cases
 import pytest
 import torch
+from probes import insides
 from support import EVERYTHING, Logged, assert_same_figures, mlp, sgd
 
 import hooklog
@@ -74,6 +75,19 @@ def test_training_never_syncs(tmp_path, monkeypatch, scaled):
                 scaler.update()
         monkeypatch.setenv("HOOKLOG_KERNELS", "torch")
     assert_same_figures(Logged(tmp_path / "device"), Logged(tmp_path / "host"), rel=1e-3, abs=1e-4)
+
+
+def test_attention_and_routing_never_sync(folder):
+    model = torch.nn.Sequential(insides.Block(), insides.Block(insides.by_hand)).to(DEVICE)
+    data = torch.randn(2, 60, 16, device=DEVICE)
+    with hooklog.watch(model, folder, every=1, record=insides.BOTH, manual_step=True, strict=True) as watcher:
+        for guard in (nullcontext, syncs_raise):
+            with guard():
+                model(data)
+                watcher.step()
+    first, logged = model[0], Logged(folder)
+    insides.check(logged, "0.attn", insides.attention_figures(first.attn.logits(data)), step=1, rel=1e-3)
+    assert sum(logged["router_load/1.moe"][1].bucket) == 240 and 1 in logged["attention_entropy/1.attn"]
 
 
 def test_the_common_cases(folder, path):
