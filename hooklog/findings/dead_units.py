@@ -18,6 +18,8 @@ _LEAST_VALUES_PER_UNIT = 8
 _LEAST_VALUES_IF_ALL_ARE_OFF = 64
 # Where live units fire less often than this, the silent ones may only be waiting for their input.
 _SELDOM = 0.35
+# A share that takes longer than this to rise by a leap's worth is creeping, as it does in healthy learning.
+_STEPS_OF_A_RISE = 200
 
 
 class DeadUnits:
@@ -25,6 +27,10 @@ class DeadUnits:
         self._limits = limits
         self._least = 1 - (1 - limits.dead_units) * 4 / 3
         """A leap counts while this share is off, which leaves a third more units on than the threshold does."""
+        self._most = (1 + limits.dead_units) / 2
+        """A share that creeps up counts from here, which leaves half as many units on."""
+        self._past: deque[tuple[int, dict[str, float]]] = deque(maxlen=5)
+        """Shares by step, far enough apart to reach back over the steps of a rise."""
         self._first: dict[str, tuple[float, int]] = {}
         self._previous: dict[str, float] = {}
         self._previous_step = 0
@@ -45,6 +51,8 @@ class DeadUnits:
             self._first[name] = (shares[name], trace.step)
         self._previous, self._previous_step = shares, trace.step
         self._units_on.append(quiet)
+        if not self._past or trace.step - self._past[-1][0] >= _STEPS_OF_A_RISE / 4:
+            self._past.append((trace.step, shares))
 
     def _is_sudden(self, name: str, share: float) -> bool:
         return name in self._previous and share - self._previous[name] >= self._limits.dead_units_rise
@@ -55,10 +63,16 @@ class DeadUnits:
     def _has_risen(self, name: str, share: float) -> bool:
         return name in self._first and share - self._first[name][0] >= self._limits.dead_units_rise
 
+    def _has_crept(self, name: str, share: float, now: int) -> bool:
+        earlier = next((shares for step, shares in reversed(self._past) if now - step >= _STEPS_OF_A_RISE), {})
+        return name in earlier and share - earlier[name] < self._limits.dead_units_rise
+
     def _is_dead(self, trace: Trace, row: LayerRow) -> bool:
         share, summary = trace.dead_units[row.name], row.summary
         has_leapt = row.name in self._leapt
         if summary is None or not (share >= self._limits.dead_units or has_leapt):
+            return False
+        if share < self._most and not has_leapt and self._has_crept(row.name, share, trace.step):
             return False
         on = trace.report[OUTPUT_UNITS][row.name]
         values_per_unit = summary.size / on.size

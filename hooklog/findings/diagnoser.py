@@ -113,5 +113,8 @@ class Diagnoser:
             # Another rank's incident may come in before an older sample, which says nothing of a recovery.
             if self._nonfinite_step is not None and self._nonfinite_step <= trace.step:
                 self._nonfinite_step = None
-        symptoms += self._causes.new_among(self._run(self._on_figures, trace), trace.step, causes)
+        new = self._causes.new_among(self._run(self._on_figures, trace), trace.step, causes)
+        if (leap := self._losses.latest_leap) and trace.step - leap.step <= _STEPS_AROUND_A_SPIKE:
+            new = [loss_spike.added_to(symptom, leap) for symptom in new]
+        symptoms += new
         return causes + symptoms + self._run(self._on_wiring, trace)

@@ -49,6 +49,7 @@ class LossHistory:
         self._leap: Leap | None = None
         self.leaps: list[Leap] = []
         """Those that began in the latest steps that were added."""
+        self.latest_leap: Leap | None = None
         self.spikes: list[Leap] = []
         self.onset: Onset | None = None
         """The earliest that nobody has taken."""
@@ -77,6 +78,7 @@ class LossHistory:
         elif len(self._recent) >= _LEAST_COMPARED and loss >= 1.5 * self._recent[-1]:
             self._leap = self._leap_to(step, loss)
             self.leaps += [self._leap] if self._leap else []
+            self.latest_leap = self._leap or self.latest_leap
         self._first = loss if self._first is None else self._first
         self._highest = max(self._highest, loss)
         self._recent.append(loss)

@@ -20,3 +20,9 @@ def describe(spike: Leap, has_flight_recorder: bool) -> Symptom:
     )
     message = f"The loss leapt to {spike.loss:.3g} from a usual {spike.usual:.3g}, and at most {spike.most:.3g} lately."
     return Symptom(KIND, LOSS, -1, f"{message} {outcome} {where}", spike.step)
+
+
+def added_to(symptom: Symptom, leap: Leap) -> Symptom:
+    """The symptom stands in for the spike, whose step is the exact one."""
+    note = f"The loss leapt from a usual {leap.usual:.3g} to {leap.loss:.3g} at step {leap.step}."
+    return symptom._replace(message=f"{symptom.message} {note}")

@@ -285,6 +285,13 @@ def test_a_loss_spike_has_its_exact_step(folder):
     assert training.found() == [("loss_spike", "loss", 237)] and "back at once" in training.message()
 
 
+def test_a_finding_that_follows_a_spike_gives_its_step(folder):
+    training = spiking(folder, every=280)
+    kill(training.model.fc2, 48)
+    assert training.until(290).found() == [("dead_units", "act2", 280)]
+    assert re.search(r"The loss leapt .* at step 237\.$", training.message())
+
+
 def test_the_flight_recorder_writes_out_on_a_loss_spike(folder):
     assert spiking(folder, flight_recorder=3).found() == [("loss_spike", "loss", 237)]
     assert list(Logged(folder)["flight_activation_norm/head"]) == [234, 235, 236, 237]

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from planting import Training, network
+from planting import Training, kill, network
 from support import Logged
 from torch import nn
 from torch.nn import functional
@@ -188,3 +188,14 @@ def test_an_optimizer_for_each_parameter_that_steps_inside_the_backward(folder):
         for _ in range(40):
             functional.cross_entropy(model(torch.randn(64, 64)), torch.randint(10, (64,))).backward()
     assert len(hooklog.read(folder).steps) == 20 and watcher.findings == []
+
+
+@pytest.mark.parametrize(("last", "is_found"), [(36, False), (44, True)])
+def test_units_that_go_off_slowly_until_few_are_left(folder, last, is_found):
+    training = Training(folder, every=20)
+    for units in range(4, last + 1, 2):
+        kill(training.model.fc1, units)
+        training.until(training.step + 40)
+    found = training.found()
+    assert max(hooklog.read(folder).scalars("dead_units/act1").values()) >= last / 48 >= 0.75
+    assert [(kind, layer) for kind, layer, _ in found] == [("dead_units", "act1")] * is_found
