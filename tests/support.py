@@ -230,14 +230,15 @@ def torchrun(count, script, *arguments):
 
 def has_hooks(model):
     """Or whether anything else stands in the way of a module's call."""
-    return (
-        nn.Module.__call__.__module__.startswith("hooklog")
-        or any(
-            module._forward_hooks
-            or module._forward_pre_hooks
-            or "forward" in vars(module)
-            or "__deepcopy__" in vars(module)
-            for module in model.modules()
-        )
-        or any(parameter._backward_hooks for parameter in model.parameters())
-    )
+    return nn.Module.__call__.__module__.startswith("hooklog") or carries_hooks(model)
+
+
+def carries_hooks(model):
+    """On its own modules and parameters."""
+    return any(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or "forward" in vars(module)
+        or "__deepcopy__" in vars(module)
+        for module in model.modules()
+    ) or any(parameter._backward_hooks for parameter in model.parameters())

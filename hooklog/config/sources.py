@@ -156,6 +156,7 @@ def _value(option: str, node: yaml.Node) -> Any:
         for key, item in node.value:
             with _blaming(key):
                 name = _name(key, taken=mapping)
+                _refuse_tag(item)
                 mapping[name] = [*map(_scalar, item.value)] if isinstance(item, yaml.SequenceNode) else _scalar(item)
                 check_option(option, {name: mapping[name]})
         return mapping

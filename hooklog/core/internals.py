@@ -111,9 +111,10 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def gradient_marks(places: Sequence[tuple[Any, str]]) -> list[tuple[int, int] | None]:
-    """The id and version of the gradient of each parameter, given by its table and key. This runs at every step."""
-    return [None if (grad := table[key].grad) is None else (id(grad), grad._version) for table, key in places]
+def gradient_marks(slots: Sequence[Any]) -> list[tuple[int, int] | None]:
+    """The id and version of the gradient of the parameter in each slot. This may run at every step."""
+    gradients = [slot.module()._parameters[slot.attribute].grad for slot in slots]
+    return [None if grad is None else (id(grad), grad._version) for grad in gradients]
 
 
 def hook_leaf(leaf: Tensor, key: int, hook: Callable[[Tensor], None]) -> bool:

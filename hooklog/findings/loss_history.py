@@ -88,12 +88,12 @@ class LossHistory:
         # The first half of a young run is its steep start.
         recent = [*self._recent][-max(_LEAST_COMPARED, self._count // 2) :]
         # A loss that can be negative, such as a critic's or a policy's, has no scale to judge by.
-        if loss < 1.5 * (most := max(recent)) or min(self._recent) < 0:
+        if loss <= 1.5 * (most := max(recent)) or min(self._recent) < 0:
             return None
         usual = statistics.median(recent)
         if loss - usual < self._factor * (most - usual):
             return None
-        if most <= 1.5 * usual:
+        if 0 < most <= 1.5 * usual:
             # Smooth, as under large batches. It must undo a real part of what was learnt.
             return Leap(step, loss, usual, most, True) if loss - usual >= 0.1 * self._highest else None
         # Late in training a hard batch has many times the usual loss, yet less than the untrained model had.

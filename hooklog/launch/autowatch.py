@@ -106,9 +106,10 @@ class AutoWatch:
         )
         folder = self._log_dir if self._first is None else self._first.log_dir
         steps, loggers = Steps(StepEnd.OPTIMIZER, step), getattr(census.trainer, "loggers", ())
-        watcher = Watcher(Session(found.model, config, folder, steps, [optimizer], loggers=loggers))
+        watcher = Watcher(session := Session(found.model, config, folder, steps, [optimizer], loggers=loggers))
         if self._config.start <= step + 1:
-            watcher.sample_next()
+            # An optimizer that is given a closure has yet to run this step's last micro-batch.
+            session.stepper.sample_next(may_be_this_step=False)
         self._first = self._first or watcher
         _say(
             f"watching {type(found.model).__name__}{f' as {prefix}' if prefix else ''} ({len(watcher.layers):,} layers)"

@@ -224,7 +224,10 @@ def test_two_optimizers_of_one_model_make_one_step(auto, folder, tmp_path):
     optimizers = [sgd(model[0]), sgd(model[2])]
     auto(*optimizers, record=EVERYTHING)
     fit(model, optimizers)
-    assert_same_figures(written(folder), Logged(tmp_path / "own"))
+    found, own = written(folder), Logged(tmp_path / "own")
+    assert_same_figures(found, own, but=["overview/loss"])
+    # The first backward was over before the model was found.
+    assert found["overview/loss"] == {step: own["overview/loss"][step] for step in (1, 2, 3)}
 
 
 class Holder(nn.Module):

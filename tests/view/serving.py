@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.error
 import urllib.parse
 import urllib.request
 from contextlib import contextmanager
@@ -52,7 +53,14 @@ class Board:
 
     def wait_for(self, run, tag):
         """Wait until a scalar tag is loaded, and with it all that was written before it."""
-        wait_until(lambda: tag in self.get("data/plugin/scalars/tags").get(run, {}), f"{tag} in {run}", 900)
+        wait_until(lambda: tag in self._scalar_tags().get(run, {}), f"{tag} in {run}", 900)
+
+    def _scalar_tags(self):
+        try:
+            return self.get("data/plugin/scalars/tags")
+        except urllib.error.HTTPError:
+            # TensorBoard's Python loader lists a tag a moment before it holds a value, and then fails on it.
+            return {}
 
     def _announced_url(self):
         text = self.output.read_text()

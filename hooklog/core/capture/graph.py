@@ -1,7 +1,7 @@
 """Read autograd's graph as a backward begins: which layers feed which, and what stands before the loss."""
 
 import heapq
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from hooklog.core import internals
 from hooklog.stats.evidence import Operation
 
-_MOST_OPERATIONS, _MOST_OUTPUTS = 64, 8192
+_MOST_OPERATIONS, _MOST_CALLS = 64, 64
 # A residual stream feeds every later block. The nearest are enough.
 _MOST_CONSUMERS = 4
 _WEIGHTED = ("Addmm", "Mm", "Bmm", "Linear", "Convolution", "Embedding", "AccumulateGrad")
@@ -23,10 +23,14 @@ class Graph:
     def __init__(self) -> None:
         self._outputs: dict[int, list[str]] = defaultdict(list)
         """A block may return the very tensor that its last layer did."""
+        self._latest: dict[str, deque[int]] = defaultdict(deque)
 
     def note_output(self, name: str, tensor: Tensor) -> None:
-        if (node := tensor.grad_fn) is not None and len(self._outputs) < _MOST_OUTPUTS:
-            self._outputs[internals.node_number(node)].append(name)
+        if (node := tensor.grad_fn) is not None:
+            (latest := self._latest[name]).append(internals.node_number(node))
+            self._outputs[latest[-1]].append(name)
+            if len(latest) > _MOST_CALLS:
+                self._outputs.pop(latest.popleft(), None)
 
     def before_the_loss(self, roots: Sequence[Any]) -> list[Operation]:
         """Breadth first, back to the last layers with weights."""

@@ -26,7 +26,7 @@ from hooklog.stats.readings import Number
 from hooklog.stats.records import Loss
 
 _WITNESSES, _MOST_WITNESSES = 5, 16
-_MOST_PENDING = 4096
+_KEPT_APART, _MOST_PENDING = 256, 4096
 _ALL = -1
 
 _BITS = [1 << at for at in range(_MOST_WITNESSES)]
@@ -39,8 +39,6 @@ class Losses:
     def __init__(self, selection: Selection, deepspeed: DeepSpeed, measure: Measure, guard: Guard) -> None:
         self._selection, self._deepspeed, self._measure, self._run = selection, deepspeed, measure, guard.run
         self._witnesses: list[Slot] = []
-        self._places: list[tuple[Any, str]] = []
-        """Each one's table of parameters, and its key there."""
         self._held: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         """The witnesses that each optimizer holds."""
         self._version, self._is_opaque = 0, False
@@ -73,19 +71,14 @@ class Losses:
             for pending in self._pending:
                 pending.reached = _ALL
         self._witnesses[: len(chosen)] = chosen
-        self._find_places()
         self._held.clear()
         self._version = self._selection.version
         # FSDP and DeepSpeed keep gradients where their fate cannot be seen, so there every backward counts.
         self._is_opaque = any(topology.is_dtensor(found) or internals.hidden_by(found) for _, found in trained[-2:])
 
-    def _find_places(self) -> None:
-        modules = ((slot.module(), slot.attribute) for slot in self._witnesses)
-        self._places = [({} if module is None else internals.parameter_table(module), key) for module, key in modules]
-
     def _marks(self) -> list[_Mark]:
         try:
-            return internals.gradient_marks(self._places)
+            return internals.gradient_marks(self._witnesses)
         except (KeyError, AttributeError, RuntimeError):
             # A witness has been removed, or its gradient was made in inference mode.
             gradients = (getattr(slot.get(), "grad", None) for slot in self._witnesses)
@@ -140,6 +133,16 @@ class Losses:
                 self._pending.remove(pending)
                 return
         self._count()
+        if len(self._pending) > _KEPT_APART:
+            self._add_up(*self._pending[-2:])
+
+    def _add_up(self, earlier: Loss, later: Loss) -> None:
+        """Where both are on the host and will share one fate, so that long accumulation takes no more memory."""
+        terms: list[Any] = [*(earlier.terms or [None]), *(later.terms or [None])]
+        is_on_host = all(type(term) is float for term in terms)
+        if is_on_host and earlier.reached == later.reached and earlier.scale is later.scale:
+            earlier.terms = [sum(terms)]
+            self._pending.pop()
 
     def _count(self) -> None:
         self.backwards += 1
@@ -154,7 +157,7 @@ class Losses:
         for at, (slot, old, new) in enumerate(zip(self._witnesses, self._left, marks)):
             if old != new and any(pending.reached >> at & 1 for pending in self._pending):
                 gradient = None if new is None else slot.get().grad  # type: ignore[union-attr]
-                if gradient is not None and not (gradient.is_cpu and layouts.is_dense(gradient)):
+                if gradient is not None and not (gradient.is_cpu and layouts.can_be_sliced(gradient)):
                     # Zeroed or only rescaled: a device could tell only after a sync.
                     unsure |= (self._zeroes_in_place or not self._is_simple) << at
                 elif gradient is None or not gradient.any():
@@ -206,7 +209,6 @@ class Losses:
             slots = (slot for slot in reversed(self._selection.all_parameters) if id(slot.get()) in own)
             if (slot := next(slots, None)) is not None:
                 self._witnesses.append(slot)
-                self._find_places()
                 del self._left[len(self._witnesses) - 1 :]
                 held = 1 << len(self._witnesses) - 1
         return held

@@ -83,7 +83,9 @@ def _is_trained_matrix(parameter: Tensor | None) -> bool:
 def _has_running_stats(module: Any) -> bool:
     # Detection libraries' frozen batch norms have the buffers, and no momentum.
     variance = internals.buffers_of(module).get("running_var") if hasattr(module, "momentum") else None
-    return variance is not None and layouts.has_values(variance) and topology.is_whole(variance)
+    if variance is None or not layouts.has_values(variance):
+        return False
+    return layouts.can_be_sliced(variance) and topology.is_whole(variance)
 
 
 def _in_containers(stem: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -31,11 +31,19 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested
 
 
-def require_storage(tensor: Tensor) -> None:
+def is_freed(tensor: Tensor) -> bool:
     """FSDP and offloading free a tensor's storage. Most operations would then crash the process, and not raise."""
     is_ordinary = type(tensor) in ORDINARY_TYPES and (tensor.is_cpu or tensor.is_cuda) and is_dense(tensor)
-    if is_ordinary and tensor.numel() and not tensor.untyped_storage().nbytes():
+    return is_ordinary and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+
+
+def require_storage(tensor: Tensor) -> None:
+    if is_freed(tensor):
         raise RuntimeError("the tensor's storage has been freed")
+
+
+def can_be_sliced(tensor: Tensor) -> bool:
+    return is_dense(tensor) and not is_freed(tensor)
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:

@@ -150,9 +150,9 @@ class Inspection:
 
 def _corner(tensor: Tensor) -> Tensor | None:
     """Rows are examples or units. Of further dimensions it takes the middle, which is seldom padding."""
-    if tensor.dim() < 2 or not (layouts.is_dense(tensor) and tensor.dtype in layouts.PLAIN_FLOATS and tensor.numel()):
+    if tensor.dim() < 2 or tensor.dtype not in layouts.PLAIN_FLOATS:
         return None
-    if not topology.is_whole(tensor):
+    if not (layouts.can_be_sliced(tensor) and tensor.numel() and topology.is_whole(tensor)):
         return None
     corner = tensor.detach()[:_ROWS, :_COLUMNS]
     if corner.dim() > 2:

@@ -111,10 +111,11 @@ class Stepper:
                 self._run("attaching hooks", self._open_samples)
         self._at_boundary()
 
-    def sample_next(self) -> None:
+    def sample_next(self, may_be_this_step: bool = True) -> None:
         if self._is_closed or (self._sample is not None and self._sample.is_empty):
             return
-        if self._ends is StepEnd.TRAINER or self._sample is not None or self._recorder.has_had_a_backward:
+        has_begun = self._ends is StepEnd.TRAINER or self._sample is not None or self._recorder.has_had_a_backward
+        if has_begun or not may_be_this_step:
             self._schedule.requested = True
         else:
             self._was_requested = True

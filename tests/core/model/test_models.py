@@ -16,6 +16,7 @@ from support import (
     Logged,
     Reference,
     assert_same_figures,
+    carries_hooks,
     has_hooks,
     mlp,
     run_python,
@@ -246,7 +247,7 @@ def test_a_copy_made_on_a_sampled_step_is_clean(folder, duplicate):
     model = mlp()
     with hooklog.watch(model, folder), hooklog.watch(model[0], folder, prefix="inner"):
         other = duplicate(model)
-        assert not has_hooks(other)
+        assert not carries_hooks(other)
         other(torch.randn(100, 6)).sum().backward()
         train(model, 1)
     assert Logged(folder)["activations/4"][0].num == 8 * 3 and not has_hooks(model)

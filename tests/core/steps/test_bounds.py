@@ -33,17 +33,19 @@ def test_memory_is_flat_over_10_000_sampled_steps(folder):
 
 @pytest.mark.parametrize("backwards", [False, True])
 def test_memory_is_flat_over_10_000_calls_in_one_step(folder, backwards):
-    model, blocks = nn.Linear(6, 50), []
+    model, blocks, loss = nn.Linear(6, 50), [], 0.0
     with hooklog.watch(model, folder, optimizer=(optimizer := sgd(model)), strict=True):
         for call in range(10_000):
             output = model(torch.randn(40, 6))
             if backwards:
                 output.sum().backward()
+                loss += output.sum().item()
             if call % 1000 == 999:
                 blocks.append(live_blocks())
         optimizer.step()
     assert max(blocks) - blocks[0] < 3000, blocks
     assert Logged(folder)["activations/model"][0].num == 10_000 * 40 * 50
+    assert not backwards or Logged(folder)["overview/loss"] == {0: pytest.approx(loss)}
 
 
 SCRATCH = """
