@@ -7,13 +7,16 @@ VERSIONS ?= oldest colab newest
 BIN := $(VENV)/bin
 PYTEST := pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test lint browser bench gpu-check test-versions
+.PHONY: demo test test-quick lint browser bench gpu-check test-versions
 
 demo: $(VENV)/.has-demo
 	$(BIN)/hooklog demo
 
 test: lint browser
 	$(BIN)/$(PYTEST)
+
+test-quick: $(VENV)/.has-dev
+	$(BIN)/$(PYTEST) -m "not slow"
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -17,6 +17,8 @@ from support import ROOT
 
 import hooklog
 
+pytestmark = pytest.mark.slow
+
 NOTEBOOKS = ROOT / "notebooks"
 NAMES = ["1-one-line", "2-lightning", "3-sick-network", "4-which-gradient", "5-qk-norm"]
 
@@ -138,7 +140,6 @@ def test_which_gradient():
     assert "grad_output_norm/scores" in tags and "grad_output_norm/top_weight" not in tags
 
 
-@pytest.mark.slow
 def test_qk_norm():
     with executed("5-qk-norm") as (_, evaluate):
         found = evaluate("[[[finding.kind, finding.layer] for finding in run.findings] for run in runs.values()]")

@@ -16,6 +16,8 @@ from support import ROOT, run_python
 
 import hooklog
 
+pytestmark = pytest.mark.slow
+
 OPTIONAL = ["lightning", "pytorch_lightning", "transformers", "accelerate", "matplotlib", "pandas", "sklearn", "tqdm"]
 COMPILED = sysconfig.get_config_var("EXT_SUFFIX")
 

@@ -106,6 +106,10 @@ def node_shape(node: Any, output: int) -> tuple[int, ...]:
         return ()
 
 
+def is_registered_op(function: Any) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith("torch._ops.")
+
+
 def version_of(tensor: Tensor) -> int:
     """Goes up with every in-place change. A tensor made under `inference_mode` keeps no count."""
     return 0 if tensor.is_inference() else tensor._version

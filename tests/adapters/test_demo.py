@@ -15,6 +15,8 @@ import pytest
 import hooklog
 from hooklog.cli import main
 
+pytestmark = pytest.mark.slow
+
 PLANTED = {
     "nonfinite": "conv2",
     "dead_units": "relu2",

@@ -211,6 +211,7 @@ def test_a_compiled_module(pl, tmp_path):
     assert_same_figures(Logged(tmp_path / "compiled"), Logged(tmp_path / "eager"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("present", "absent"), [("pytorch_lightning", "lightning"), ("lightning.pytorch", "pytorch_lightning")]
 )

@@ -147,6 +147,7 @@ class TestMlflow:
             train(model, 1)
         assert sorted(in_mlflow(mlflow).values()) == pytest.approx(sorted(Logged(folder).scalars().values()), rel=1e-6)
 
+    @pytest.mark.slow
     def test_a_large_model_keeps_whole_metrics_under_the_limit(self, mlflow, folder):
         model = nn.Sequential(nn.Linear(6, 2), *(nn.Identity() for _ in range(1200)))
         options = {"trackers": "mlflow", "diagnose": False}
@@ -198,6 +199,7 @@ class TestMlflow:
         assert {key: sent[key] for key in sent if "/" in key[0]} == pytest.approx(Logged(folder).scalars(), rel=1e-6)
         assert steps == [0, 2, 5, 8] == [0, *sorted(step for key, step in sent if key == "loss")]
 
+    @pytest.mark.slow
     def test_under_transformers_it_uses_the_trainers_run(self, mlflow, folder):
         from accelerate.state import AcceleratorState
         from test_transformers import trainer_for
@@ -354,6 +356,7 @@ class TestWandb:
         assert sent.scalars() == pytest.approx(of_samples(Logged(folder)), rel=1e-6)
         assert {row["_step"]: row["trainer/global_step"] for row in sent.rows if "loss" in row} == {0: 2, 1: 5, 2: 8}
 
+    @pytest.mark.slow
     def test_an_unedited_script_that_never_finishes_its_run(self, wandb, folder):
         script = f"""
 import wandb

@@ -368,6 +368,7 @@ def test_a_disabled_watcher_is_inert(monkeypatch, by_variable):
     assert (watcher.layers, watcher.findings, watcher.log_dir) == ([], [], None) and not Path("runs").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "loads_torch"), [("read", False), ("Config", False), ("tap", False), ("watch", True)])
 def test_torch_is_imported_only_to_watch(name, loads_torch):
     code = f"import sys, hooklog; hooklog.{name}; print('torch' in sys.modules, 'pytorch_lightning' in sys.modules)"

@@ -124,6 +124,7 @@ def test_filters_that_cancel_each_other_are_refused():
     assert "leave nothing to record" in refusal(include="0", exclude="type:Linear")
 
 
+@pytest.mark.slow
 def test_more_than_20_000_layers_are_refused_until_a_filter_narrows_them(folder):
     model = nn.ModuleList(nn.Identity() for _ in range(20_001))
     assert "20,001 layers are selected, and the limit is 20,000" in refusal(model=model)

@@ -144,6 +144,7 @@ def test_two_unrelated_faults_are_two_findings(folder):
     assert training.until(120).found() == [("dead_units", "act1", 20), ("exploding_activation", "fc3", 80)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [0.02, 0.03])
 def test_a_learning_rate_that_kills_many_layers_in_turn_is_one_finding(folder, rate):
     model = deep(nn.ReLU, 12)

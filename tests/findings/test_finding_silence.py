@@ -132,6 +132,7 @@ def test_a_zero_initialised_adapter_through_a_warm_up(folder, flight_recorder):
     assert found == []
 
 
+@pytest.mark.slow
 def test_training_to_convergence(folder):
     found = Training(folder, rate=5e-3, every=5, flight_recorder=10).until(700).found()
     norms = hooklog.read(folder).scalars("grad_output_norm/head")
@@ -190,6 +191,7 @@ def test_an_optimizer_for_each_parameter_that_steps_inside_the_backward(folder):
     assert len(hooklog.read(folder).steps) == 20 and watcher.findings == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("last", "is_found"), [(36, False), (44, True)])
 def test_units_that_go_off_slowly_until_few_are_left(folder, last, is_found):
     training = Training(folder, every=20)

@@ -194,6 +194,7 @@ def calls(draw, nonfinite=True):
     return draw(st.lists(tensors(dtype, exponent, nonfinite), min_size=1, max_size=3))
 
 
+@pytest.mark.slow
 @seeded
 @given(calls(), st.sampled_from([64, 8192, None]), st.sampled_from([2**20, 5000]))
 def test_statistics_match_float64(monkeypatch, parts, histogram_values, chunk):
@@ -203,6 +204,7 @@ def test_statistics_match_float64(monkeypatch, parts, histogram_values, chunk):
     check_statistics(logged, "model", torch.cat([part.double().flatten() for part in parts]))
 
 
+@pytest.mark.slow
 @seeded
 @given(calls(nonfinite=False), st.sampled_from([2**20, 5000]))
 def test_norms_match_float64(monkeypatch, gradients, chunk):

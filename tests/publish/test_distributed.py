@@ -13,6 +13,8 @@ from support import LOOPBACK, TESTS, Logged, assert_same_figures, run_python, to
 
 import hooklog
 
+pytestmark = pytest.mark.slow
+
 LAYERS = {"0", "1", "2", "3", "4"}
 POOLED = ["ddp", "ddp_wrapped_after_watch", "fsdp2", "fsdp2_sharded_after_watch", "tensor_parallel"]
 POOLED += ["slow_to_start", "elastic_restart"]

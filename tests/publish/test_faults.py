@@ -67,6 +67,7 @@ def dropped(logged):
     return max(logged["overview/dropped_steps"].values(), default=0)
 
 
+@pytest.mark.slow
 def test_a_model_that_the_collector_frees_does_not_wait_for_the_disk(folder, disk):
     model = mlp()
     model.owner = [model]
@@ -92,6 +93,7 @@ def test_a_stalled_disk_costs_samples_and_no_time(folder, disk):
     assert dropped(logged) >= 40 and len(logged.steps()) + dropped(logged) == steps
 
 
+@pytest.mark.slow
 def test_close_gives_up_on_a_disk_that_never_recovers(folder, disk, monkeypatch):
     monkeypatch.setattr(worker, "STALL_SECONDS", 0.2)
     model = mlp()
@@ -266,6 +268,7 @@ def ended(tmp_path_factory):
     return root, dict(zip(EXIT_CODES, map(int, result.stdout.split())))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", EXIT_CODES)
 def test_every_finished_sample_is_on_disk_however_the_process_ends(ended, ending):
     folder, codes = ended[0] / ending, ended[1]
@@ -273,6 +276,7 @@ def test_every_finished_sample_is_on_disk_however_the_process_ends(ended, ending
     assert list(Logged(folder)["overview/grad_norm"]) == [0, 1, 2, 3, 4] and len(os.listdir(folder)) == 1
 
 
+@pytest.mark.slow
 def test_a_torch_that_lacks_private_calls_degrades_with_a_warning(folder):
     code = """
         import sys, torch, torch._dynamo
@@ -332,6 +336,7 @@ def test_a_damaged_state_is_refused_and_the_run_goes_on(folder, key, value):
     assert Logged(folder).steps() == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_signal_handler_may_close_at_any_moment(tmp_path):
     def run(folder, moment):
         """The handler runs at the n-th call of a function of hooklog's during the second step."""

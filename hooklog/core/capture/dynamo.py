@@ -23,6 +23,8 @@ _tracing_context = find("torch._guards:TracingContext.try_get", NO_COMPILE)
 _compile_id = find("torch._guards:CompileContext.current_compile_id", NO_COMPILE)
 _cache_entries = find("torch._C:_dynamo.eval_frame._debug_get_cache_entry_list", NO_COMPILE)
 keep_in_graph = find("torch.fx.node:has_side_effect", NO_COMPILE)
+CALL_BACKEND = "torch._dynamo.output_graph:OutputGraph.call_user_compiler"
+"""Each finished graph goes through it."""
 _SETS_GUARDS_FIRST = torch.__version__ >= "2.7"
 
 

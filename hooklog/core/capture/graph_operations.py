@@ -178,8 +178,4 @@ def _compile(output: Any, module: fx.GraphModule, *arguments: Any, **options: An
     return _COMPILE.stock(output, module, *arguments, **options)
 
 
-_COMPILE = internals.Patch(
-    "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
-    "attention and routing inside torch.compile are not recorded",
-    _compile,
-)
+_COMPILE = internals.Patch(dynamo.CALL_BACKEND, "attention and routing inside torch.compile are not recorded", _compile)

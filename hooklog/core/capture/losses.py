@@ -75,6 +75,7 @@ class Losses:
         self._version = self._selection.version
         # FSDP and DeepSpeed keep gradients where their fate cannot be seen, so there every backward counts.
         self._is_opaque = any(topology.is_dtensor(found) or internals.hidden_by(found) for _, found in trained[-2:])
+        self._is_opaque |= topology.uses_fsdp2(self._selection.modules())
 
     def _marks(self) -> list[_Mark]:
         try:
@@ -138,7 +139,7 @@ class Losses:
 
     def _add_up(self, earlier: Loss, later: Loss) -> None:
         """Where both are on the host and will share one fate, so that long accumulation takes no more memory."""
-        terms: list[Any] = [*(earlier.terms or [None]), *(later.terms or [None])]
+        terms: list[Any] = earlier.terms + later.terms if earlier.terms and later.terms else [None]
         is_on_host = all(type(term) is float for term in terms)
         if is_on_host and earlier.reached == later.reached and earlier.scale is later.scale:
             earlier.terms = [sum(terms)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hooklog.core.internals import is_surely
+from hooklog.core.internals import is_registered_op, is_surely
 
 PRODUCTS = {"matmul", "rmatmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "tensordot"}
 LAYERS = {"linear", "conv1d", "conv2d", "conv3d"}
@@ -24,8 +24,7 @@ _HIDES_ATTENTION = re.compile(r"attention|attn|flash|fmha|transformer_encoder_la
 @lru_cache(maxsize=4096)
 def name_of(function: Any) -> str:
     """The same for a function, a method, an operator and their in-place forms. A library's op keeps its namespace."""
-    is_op = getattr(function, "__module__", None) and function.__module__.startswith("torch._ops.")
-    return str(function) if is_op else getattr(function, "__name__", str(function)).strip("_")
+    return str(function) if is_registered_op(function) else getattr(function, "__name__", str(function)).strip("_")
 
 
 @lru_cache(maxsize=4096)

@@ -41,6 +41,12 @@ def is_dtensor(tensor: object) -> bool:
     return isinstance(tensor, internals.loaded_class("torch.distributed.tensor", "DTensor"))
 
 
+def uses_fsdp2(modules: Iterable[nn.Module]) -> bool:
+    """Its parameters do not tell: between a forward and its backward they may be plain tensors."""
+    fully_sharded = internals.loaded_class("torch.distributed.fsdp", "FSDPModule")
+    return any(isinstance(module, fully_sharded) for module in modules)
+
+
 def is_whole(tensor: Tensor) -> bool:
     """Its values are all here, and ordinary operations reach them."""
     if type(tensor) in layouts.ORDINARY_TYPES:
@@ -122,8 +128,7 @@ class Topology:
         ]
         if any(internals.hidden_by(parameter) == "FSDP1" for parameter in parameters):
             return frozenset(range(dist.get_world_size())), False
-        fully_sharded = internals.loaded_class("torch.distributed.fsdp", "FSDPModule")
-        uses_fsdp = any(isinstance(module, fully_sharded) for module in modules)
+        uses_fsdp = uses_fsdp2(modules)
         if self._ddp_ranks is None and not uses_fsdp:
             self._search_for_ddp(modules[0])
         peers = self._ddp_ranks

@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import hooklog
 
+pytestmark = pytest.mark.slow
+
 LIMIT = "recompile_limit" if torch.__version__ >= "2.7" else "cache_size_limit"
 needs_partitions = pytest.mark.skipif(torch.__version__ < "2.9", reason="this torch does not split CUDA graphs")
 

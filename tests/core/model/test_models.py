@@ -263,6 +263,7 @@ def test_a_parametrized_model_copies_clean_and_keeps_the_users_hooks(folder):
     assert len(other._forward_hooks) == 1 and "forward" not in vars(other) and not calls
 
 
+@pytest.mark.slow
 def test_a_saved_model_loads_without_hooklog(folder):
     model = mlp()
     with hooklog.watch(model, folder):

@@ -11,6 +11,8 @@ from torch import nn
 import hooklog
 from hooklog.core.model.selection import MAX_LAYERS
 
+pytestmark = pytest.mark.slow
+
 
 def live_blocks():
     """Python's own count. Every array and tensor that is kept holds at least one block."""

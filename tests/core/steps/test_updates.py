@@ -94,6 +94,7 @@ def test_the_second_backward_through_one_output_counts_once_the_first_is_discard
 WAYS = itertools.product([1, 3], [None, "generator"], ["detached", "one forward", "frozen critic"])
 
 
+@pytest.mark.slow
 @each_way_of_clearing
 @pytest.mark.parametrize(("every", "clock", "way"), [*WAYS, (3, None, "compiled")])
 def test_each_network_of_a_gan_shows_the_backward_that_updated_it(folder, clear, every, clock, way):
