@@ -21,6 +21,10 @@ import hooklog
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 _INHERITED_PATH = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+HAS_FSDP2 = hasattr(torch.cpu.Stream, "record_event")
+"""On a CPU."""
+HAS_TRITON = sys.platform == "linux" and torch.__version__ >= "2.7"
+"""Triton is made for Linux. The interpreter of 3.2, which torch 2.6 brings, cannot run the kernel."""
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "MASTER_ADDR": "127.0.0.1"}
 EVERYTHING = ["activations", "gradients", "inputs", "gradient_histograms", "weights", "updates"]
 

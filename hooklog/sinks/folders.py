@@ -57,7 +57,9 @@ class Folder:
         (self._remote or os).makedirs(self._path, exist_ok=True)
 
     def append(self, name: str, data: bytes) -> None:
-        with self._open(name, "ab" if self.can_append else "wb") as file:
+        # Some stores append only to a file that exists.
+        appends = self._remote is None or (self.can_append and self.still_holds(name))
+        with self._open(name, "ab" if appends else "wb") as file:
             file.write(data)
 
     def remove(self, name: str) -> None:

@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 from insides import BOTH, Block, Mixer, attention_figures, by_hand, check, dispatched_top_2, record
-from support import TESTS, Logged, assert_same_figures, python_path, run_python, sgd, warns_once
+from support import HAS_FSDP2, TESTS, Logged, assert_same_figures, python_path, run_python, sgd, warns_once
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -163,6 +163,7 @@ def test_a_graph_break_in_a_router_is_one_warning(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not HAS_FSDP2, reason="this torch cannot run FSDP2 on a CPU")
 def test_ranks_pool_to_the_joined_batch(tmp_path):
     code = """
         import os, sys, torch

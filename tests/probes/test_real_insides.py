@@ -8,6 +8,8 @@ import transformers as hf
 from insides import check, entropy, record, routing_figures
 
 pytestmark = pytest.mark.slow
+HAS_EXPERT_KERNELS = int(hf.__version__.split(".")[0]) >= 5
+"""Before that, each mixture loops over its experts in its own way."""
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 32}
 TEXT = {**SMALL, "vocab_size": 50, "initializer_range": 0.3, "pad_token_id": 0}
@@ -95,13 +97,16 @@ MIXTURES = {
 }
 
 
-@pytest.mark.parametrize("experts", ["eager", "grouped_mm", "batched_mm"])
+@pytest.mark.parametrize("experts", ["eager", "grouped_mm", "batched_mm"] if HAS_EXPERT_KERNELS else [None])
 @pytest.mark.parametrize("kind", MIXTURES)
 def test_routing(folder, kind, experts):
-    model, inputs = build(kind, MIXTURES[kind], experts_implementation=experts), batch(kind)
+    if kind == "gpt_oss" and not experts:
+        pytest.skip("what this release of transformers calls its router's logits are the weights after top-k")
+    model, inputs = build(kind, MIXTURES[kind], **{"experts_implementation": experts} if experts else {}), batch(kind)
     logged = record(folder, model, lambda: model(**inputs)[0])
     names = sorted(logged.names("router_load"))
-    assert [name.rpartition(".")[0] for name in names] == ["layers.0.mlp", "layers.1.mlp"]
+    mixture = "block_sparse_moe" if kind == "mixtral" and not experts else "mlp"
+    assert [name.split(".")[:3] for name in names] == [["layers", "0", mixture], ["layers", "1", mixture]]
     for name, logits in zip(names, model(**inputs, output_router_logits=True).router_logits, strict=True):
         check(logged, name, routing_figures(logits.softmax(-1), logits.topk(2).indices))
 
@@ -110,12 +115,16 @@ def test_choosing_a_group_first_is_not_counted(folder):
     options = {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
     model, given = build("deepseek_v3", MIXTURE | LATENT | options | {"num_key_value_heads": 4}), []
     mixture, inputs = model.layers[1].mlp, batch("deepseek_v3")
-    mixture.experts.register_forward_pre_hook(lambda _, args: given.append(args[1]))
+    if HAS_EXPERT_KERNELS:
+        mixture.experts.register_forward_pre_hook(lambda _, args: given.append(args[1]))
+    else:
+        mixture.gate.register_forward_hook(lambda _, args, output: given.append(output[0]))
     logged = record(folder, model, lambda: model(**inputs)[0])
     (name,) = logged.names("router_load")
     assert list(logged[f"router_load/{name}"][0].bucket) == given[0].flatten().bincount(minlength=16).tolist()
 
 
+@pytest.mark.skipif(not HAS_EXPERT_KERNELS, reason="a loop over the experts breaks the graph")
 def test_a_compiled_mixtral_gives_the_same_figures(tmp_path):
     torch.compiler.reset()
     model, inputs = build("mixtral", MIXTURES["mixtral"], experts_implementation="batched_mm"), batch("mixtral")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from scripts.ranks import DATA, OPTIONS, build, fit
-from support import LOOPBACK, TESTS, Logged, assert_same_figures, run_python, torchrun
+from support import HAS_FSDP2, LOOPBACK, TESTS, Logged, assert_same_figures, run_python, torchrun
 
 import hooklog
 
@@ -27,7 +27,6 @@ OTHERS = """
 ON_FOUR = ["ddp", "fsdp2", "hsdp", "tensor_parallel", "fsdp2_with_tensor_parallel"]
 # Each rank has its own, and rank 0's is written.
 LOSS = "overview/loss"
-HAS_FSDP2 = hasattr(torch.cpu.Stream, "record_event")
 
 
 class Ranks:

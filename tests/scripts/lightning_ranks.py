@@ -24,7 +24,7 @@ class Module(pl.LightningModule):
         return list(self.children())[index]
 
     def configure_model(self):
-        if self.device_mesh is not None:
+        if getattr(self, "device_mesh", None) is not None:
             sharded(self, self.device_mesh["data_parallel"])
 
     def forward(self, batch):
