@@ -5,9 +5,12 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, python_path, run_python
+from support import HAS_TRITON, ROOT, python_path, run_python
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="Triton is made for Linux")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not HAS_TRITON, reason="needs a Triton that can interpret the kernel"),
+]
 
 
 def gpu_check(arguments):

@@ -2,7 +2,7 @@
 
 import pytest
 from scripts import probed
-from support import TESTS, Logged, run_python, torchrun
+from support import HAS_TRITON, TESTS, Logged, run_python, torchrun
 
 from hooklog.config.options import RECORDS
 from hooklog.schema import metrics
@@ -55,7 +55,8 @@ def elsewhere(request, tmp_path_factory):
     if request.param == "two ranks":
         torchrun(2, SCRIPT, folder)
     else:
-        pytest.importorskip("triton")
+        if not HAS_TRITON:
+            pytest.skip("needs a Triton that can interpret the kernel")
         run_python(SCRIPT, folder, HOOKLOG_KERNELS="triton", TRITON_INTERPRET="1")
     return folder
 

@@ -1,16 +1,18 @@
 """The Triton kernel with no GPU: run by Triton's interpreter, and built ahead of time."""
 
 import json
-import sys
 
 import cases
 import pytest
 import torch
-from support import TESTS, Logged, assert_same_figures, check_statistics, mlp, run_python
+from support import HAS_TRITON, TESTS, Logged, assert_same_figures, check_statistics, mlp, run_python
 
 import hooklog
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="Triton is made for Linux")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not HAS_TRITON, reason="needs a Triton that can interpret the kernel"),
+]
 INTERPRETED = {"HOOKLOG_KERNELS": "triton", "TRITON_INTERPRET": "1"}
 
 
