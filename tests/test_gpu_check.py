@@ -9,7 +9,7 @@ from support import HAS_TRITON, ROOT, python_path, run_python
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not HAS_TRITON, reason="needs a Triton that can interpret the kernel"),
+    pytest.mark.skipif(not HAS_TRITON, reason="needs Triton 3.3 or later"),
 ]
 
 

@@ -56,7 +56,7 @@ def elsewhere(request, tmp_path_factory):
         torchrun(2, SCRIPT, folder)
     else:
         if not HAS_TRITON:
-            pytest.skip("needs a Triton that can interpret the kernel")
+            pytest.skip("needs Triton 3.3 or later")
         run_python(SCRIPT, folder, HOOKLOG_KERNELS="triton", TRITON_INTERPRET="1")
     return folder
 

@@ -29,12 +29,13 @@ def observe(observer: BackwardObserver, is_on: bool) -> None:
 
 @internals.transparent_to_dynamo
 def _run_backward(*args: Any, **kwargs: Any) -> Any:
-    endings: list[Ending] = []
+    endings: list[Callable[[], None]] = []
     try:
-        _begin(endings, args, kwargs.get("accumulate_grad", False))
+        _begin(endings, args, kwargs)
         return _RUN_BACKWARD.stock(*args, **kwargs)
     finally:
-        _end(endings)
+        if endings:
+            _end(endings)
 
 
 _RUN_BACKWARD = internals.Patch(
@@ -43,13 +44,14 @@ _RUN_BACKWARD = internals.Patch(
 
 
 @internals.never_compiled
-def _begin(endings: list[Ending], args: tuple[Any, ...], accumulates: bool) -> None:
-    roots, gradients = args[:2] if len(args) > 1 else ((), ())
+def _begin(endings: list[Callable[[], None]], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    roots, gradients = (args[0], args[1]) if len(args) > 1 else ((), ())
     for observer in () if internals.is_tracing() else _observers:
-        endings.append(observer.backward_begins(roots, gradients, accumulates))
+        if ending := observer.backward_begins(roots, gradients, kwargs.get("accumulate_grad", False)):
+            endings.append(ending)
 
 
 @internals.never_compiled
-def _end(endings: list[Ending]) -> None:
-    for ending in filter(None, endings):
+def _end(endings: list[Callable[[], None]]) -> None:
+    for ending in endings:
         ending()

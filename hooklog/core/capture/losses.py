@@ -90,7 +90,7 @@ class Losses:
         return self._run("keeping the loss", self._begin, roots, gradients) if is_outermost else None
 
     def _begin(self, roots: Sequence[Any], gradients: Sequence[Any]) -> Ending:
-        terms = [*map(self._term, roots, gradients)]
+        terms = [self._term(roots[0], gradients[0])] if len(roots) == 1 else [*map(self._term, roots, gradients)]
         loss = Loss(None if None in terms else terms)  # type: ignore[arg-type]
         self._begun += 1
         if self._is_simple and not (self._pending or self.is_sampling):

@@ -155,8 +155,10 @@ class Recorder:
         """Training goes on from a checkpoint."""
         self.scalars, self._habits = ScalarLog(), Habits()
 
-    def step_ended(self, step: int, updated_by_hand: bool = False) -> None:
+    def step_ended(self, step: int, updated_by_hand: bool = False, idle_update: Update | None = None) -> None:
         """Any step, sampled or not."""
+        if idle_update is not None:
+            self.note_update(idle_update, step, trails=False)
         self._backwards_before = self.losses.backwards
         if updated_by_hand:
             if self.scaler is not None:

@@ -152,7 +152,7 @@ class Sample:
             if self.parameters.wants_stepped and id(update.optimizer) not in self.updated_by:
                 self._stepped[id(update.optimizer)] = Segment(Ledger(), None)
                 read = partial(self._read_stepped, id(update.optimizer), update.given_to_scaler, targets)
-                update.readers.append(partial(self._guard.run, "reading gradients", read))
+                update.readers += (partial(self._guard.run, "reading gradients", read),)
 
     def _read_stepped(self, key: int, given_to_scaler: Any, targets: Targets, optimizer: Any) -> None:
         """`optimizer` is about to use its gradients. It may be one inside the update's own."""

@@ -88,8 +88,8 @@ class Stepper:
             self.pause()
             self._at_boundary()
 
-    def advance(self, steps: int = 1) -> None:
-        """End this step and begin the next."""
+    def advance(self, steps: int = 1, idle_update: Update | None = None) -> None:
+        """End this step and begin the next. Most steps record nothing, and then their update is only noted here."""
         if self._is_closed:
             return
         numbers = self.numbers
@@ -102,11 +102,10 @@ class Stepper:
         try:
             if numbers.counter is not None:
                 self._run("reading the step counter", numbers.read_counter)
-            self._end()
+            self._end(idle_update)
         finally:
             numbers.step, self._is_under_way = numbers.step + numbers.stride, True
-            # Most steps are not sampled, and have nothing to open.
-            is_at_rest = self.is_idle and self._recorder.is_at_rest and not self._change
+            is_at_rest = (idle_update is not None or self.is_idle) and self._recorder.is_at_rest and not self._change
             if not is_at_rest or self._schedule.may_take(numbers.step):
                 self._run("attaching hooks", self._open_samples)
         self._at_boundary()
@@ -219,14 +218,14 @@ class Stepper:
         self._sample = self._flight = None
         self._listen()
 
-    def _end(self) -> None:
+    def _end(self, idle_update: Update | None = None) -> None:
         if self._is_under_way:
             self._is_under_way, self._last_ended = False, self.numbers.step
             if self.first_ended is None:
                 self.first_ended = self.numbers.step
             by_hand, self.has_updated = self._ends_by_hand and not self.has_updated, False
-            self._run("keeping the loss", self._recorder.step_ended, self.numbers.step, by_hand)
-            if not self.is_idle:
+            self._run("keeping the loss", self._recorder.step_ended, self.numbers.step, by_hand, idle_update)
+            if idle_update is None and not self.is_idle:
                 self._run("finishing a sample", self._end_samples, self.numbers.step)
             self._recorder.hand_over()
 
@@ -289,9 +288,7 @@ class Stepper:
 
     def update_ended(self, update: Update) -> None:
         if self._ends_at_updates and self.is_idle and self._clock.ticks_with(update.optimizer):
-            # Most updates end one step, of which nothing was recorded.
-            self._run("keeping the loss", self._recorder.note_update, update, self.numbers.step, False)
-            self.advance()
+            self.advance(1, update)
         elif steps := self._run("following an optimizer", self._follow_update, update):
             self.advance(steps)
         else:

@@ -5,8 +5,8 @@ Optimizers are seen through PyTorch's global step hooks. A step that a GradScale
 """
 
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -26,7 +26,7 @@ class Update:
     """The optimizer's own `step` ran. A fused one runs even when its gradients overflowed."""
     inner_steps: int = 0
     had_state: bool = True
-    readers: list[Callable[[Any], None]] = field(default_factory=list)
+    readers: tuple[Callable[[Any], None], ...] = ()
     """Each is called with an optimizer as it is about to use its gradients: after its pre-hooks, and its closure."""
 
 
@@ -103,8 +103,9 @@ def _end(update: Update) -> None:
 
 @_outside_graphs
 def _before_step(optimizer: Any, *_: Any) -> None:
-    _open.remove_hooks()
     stack = _open.stack
+    if _open.hooks:
+        _open.remove_hooks()
     if stack and stack[-1].scaler is None and internals.optimizer_steps_on_stack() == 1:
         stack.clear()  # an earlier step raised, and never reached its second hook
     if stack and (stack[-1].scaler is not None or _is_part_of(optimizer, stack[-1].optimizer)):
@@ -115,7 +116,7 @@ def _before_step(optimizer: Any, *_: Any) -> None:
         _after_own_pre_hooks(optimizer, hooks, stack[-1].readers)
 
 
-def _after_own_pre_hooks(optimizer: Any, hooks: dict[int, Any], readers: list[Callable[[Any], None]]) -> None:
+def _after_own_pre_hooks(optimizer: Any, hooks: dict[int, Any], readers: Sequence[Callable[[Any], None]]) -> None:
     """Global hooks run first, and the optimizer's own may still change gradients. So one more is added, for once."""
 
     @internals.never_compiled
@@ -145,7 +146,8 @@ def _after_own_pre_hooks(optimizer: Any, hooks: dict[int, Any], readers: list[Ca
 
 @_outside_graphs
 def _after_step(*_: Any) -> None:
-    _open.remove_hooks()
+    if _open.hooks:
+        _open.remove_hooks()
     if stack := _open.stack:
         stack[-1].stepped = True
         if stack[-1].inner_steps:

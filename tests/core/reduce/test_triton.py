@@ -11,7 +11,7 @@ import hooklog
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not HAS_TRITON, reason="needs a Triton that can interpret the kernel"),
+    pytest.mark.skipif(not HAS_TRITON, reason="needs Triton 3.3 or later"),
 ]
 INTERPRETED = {"HOOKLOG_KERNELS": "triton", "TRITON_INTERPRET": "1"}
 
