@@ -185,6 +185,7 @@ class _Marks:
         if state.get(_MARK) is None:
             self.modules.append(module)
             state[_MARK] = _Mark(None if "forward" in state else state.setdefault("forward", module.forward))
+            dynamo.note_new_attribute(module)
         return state[_MARK]  # type: ignore[no-any-return]
 
     def _take_off(self) -> None:
