@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 _NOTHING_FOUND = (
     "hooklog: found nothing to watch: no torch optimizer stepped the parameters of a module in this process. If the "
-    "script starts its own workers, run it under `torchrun -m hooklog run`. Otherwise call hooklog.watch(model) in it."
+    "script starts its own workers, run it under `torchrun -m hooklog run`. Otherwise call hooklog.watch(model) in it, "
+    "with manual_step=True if it updates the weights by hand."
 )
 
 

@@ -106,10 +106,12 @@ def sparkline(points: Points, first: int, last: int, width: int) -> str:
     with np.errstate(invalid="ignore", divide="ignore"):
         heights = np.log(values) if is_log else values
     low, high = (heights[finite].min(), heights[finite].max()) if finite.any() else (0, 0)
+    # A norm that is clipped at every step differs only by rounding.
+    varies = high - low > 1e-4 * abs(high)
     places, line = place_of(steps, first, last, width), [" "] * width
     for place in np.unique(places):
         own = heights[places.searchsorted(place) : places.searchsorted(place, "right")]
-        level = (own.max() - low) / (high - low) if high > low else 0
+        level = (own.max() - low) / (high - low) if varies else 0
         bar = _BARS[round(level * (len(_BARS) - 1))] if np.isfinite(own).all() else "!"
         end = places[-1] + 1
         line[place:end] = bar * (end - place)  # a sample stands until the next

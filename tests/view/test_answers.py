@@ -112,6 +112,14 @@ def test_a_spike_shows_where_the_loss_stays_high_after_it(command, tmp_path):
     assert "▁█▆" in command("report", tmp_path)
 
 
+def test_rounding_makes_no_bumps_in_a_sparkline(command, tmp_path):
+    file = Handmade(tmp_path)
+    for step in range(10):
+        file.step(step, {"overview/stepped_grad_norm": 0.25 + step % 2 * 1e-7})
+    report = command("report", tmp_path)
+    assert "▁▁▁" in report and "█" not in report
+
+
 def test_a_new_row_of_the_table_shows_in_read_the_report_and_the_diff(command, tmp_path, monkeypatch):
     monkeypatch.setitem(metrics.BY_NAME, "wobble", None)  # so that it is taken out again
     exec(ADD_A_ROW)
