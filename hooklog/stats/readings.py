@@ -27,7 +27,7 @@ class PendingCopy:
 
 @dataclass(slots=True)
 class Stretch:
-    """A part of a flat `PendingCopy`. With a `dtype`, its ends count bytes."""
+    """A part of a `PendingCopy`, along its first axis. With a `dtype`, its ends count bytes."""
 
     whole: PendingCopy
     start: int

@@ -307,6 +307,20 @@ def flight(folder):
     return {"waits": waits, "findings": [[found.kind, found.layer, found.step] for found in watcher.findings]}
 
 
+def equal_weights(folder):
+    """The first layer's units start alike. Their gradients are alike too only if the next layer treats them alike."""
+    found = {}
+    for layers in ((0,), (0, 2)):
+        model = build(OnDevice)
+        model[0].bias.held.zero_()
+        for at in layers:
+            model[at].weight.held.fill_(0.01)
+        with hooklog.watch(model, f"{folder}/{len(layers)}", strict=True) as watcher:
+            fit(model, OnDevice, steps=1)
+        found[len(layers)] = [[finding.kind, finding.layer] for finding in watcher.findings]
+    return found
+
+
 if __name__ == "__main__":
     results = {}
     for name, (scenario, arguments) in json.loads(sys.argv[2]).items():

@@ -19,7 +19,7 @@ from hooklog.core.reduce.draws import Draws
 from hooklog.core.reduce.on_device import OnDevice
 from hooklog.core.reduce.transfer import Transfer
 from hooklog.stats.ledger import Ledger
-from hooklog.stats.readings import Data, Norm, Number, PendingCopy, Reader, Units, Values
+from hooklog.stats.readings import Data, Norm, Number, PendingCopy, Reader, Stretch, Units, Values
 from hooklog.stats.summary import Summary
 
 SMALL = 8192
@@ -55,6 +55,13 @@ class Measure:
         values = dense if is_sent_as_it_is else layouts.real(dense)
         values = values.clone(memory_format=torch.contiguous_format)
         return values.numpy() if values.is_cpu else self._transfer.stage(values)
+
+    def copies(self, alike: list[Tensor]) -> list[Data]:
+        """`copy` for float tensors of one shape and device, in one launch."""
+        if alike[0].is_cpu or alike[0].dtype not in layouts.NARROW_FLOATS:
+            return [*map(self.copy, alike)]
+        joined, rows = self._transfer.stage(torch.cat(alike)), len(alike[0])
+        return [Stretch(joined, at * rows, (at + 1) * rows) for at in range(len(alike))]
 
     def number(self, single: Tensor, times: Tensor | None = None) -> Number:
         """A tensor's one value. On a device this is one operation, for a float."""

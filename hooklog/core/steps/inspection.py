@@ -121,11 +121,12 @@ class Inspection:
                 continue
             if (corner := _corner(weight)) is not None:
                 self.evidence.weight_dtypes[name] = layouts.dtype_name(weight.dtype) if is_narrow else ""
-                self._ledger.add(evidence.WEIGHT_CORNER, name, [copy := self._measure.copy(corner)])
+                of_gradient = None if weight.grad is None else _corner(weight.grad)
+                copies = self._measure.copies([corner] if of_gradient is None else [corner, of_gradient])
+                for channel, copy in zip((evidence.WEIGHT_CORNER, evidence.GRAD_CORNER), copies):
+                    self._ledger.add(channel, name, [copy])
                 if is_shared and self._landmarks.is_replicated(name):
-                    self._ledger.add(evidence.REPLICA_CORNERS, name, [copy])
-                if weight.grad is not None and (corner := _corner(weight.grad)) is not None:
-                    self._ledger.add(evidence.GRAD_CORNER, name, [self._measure.copy(corner)])
+                    self._ledger.add(evidence.REPLICA_CORNERS, name, copies[:1])
 
     def update_ended(self, targets: Targets, is_own: bool) -> None:
         for name in self._carried.keys() & targets.held.keys():

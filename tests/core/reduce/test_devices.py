@@ -21,6 +21,7 @@ SCENARIOS = {
     "hang": ("hang", {}),
     "insides": ("insides", {}),
     "flight": ("flight", {}),
+    "equal weights": ("equal_weights", {}),
     "pinned": ("training", {"options": {"every": 1}, "steps": 12, "pinned": True}),
 }
 
@@ -129,3 +130,7 @@ def test_a_device_that_traces_is_refused(folder):
 
 def test_the_flight_recorder_never_waits(simulated):
     assert simulated[1]["flight"] == {"waits": [], "findings": [["nonfinite", "2", 7]]}
+
+
+def test_weights_and_their_gradients_cross_together_and_stay_apart(simulated):
+    assert simulated[1]["equal weights"] == {"1": [], "2": [["collapse", "0"]]}
