@@ -1,6 +1,7 @@
 """Reduce one attention to three figures for each head, from a few drawn queries. The whole matrix is never built."""
 
 import math
+from collections.abc import Sequence
 from contextlib import nullcontext
 
 import torch
@@ -21,7 +22,9 @@ def of_query_and_key(
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     length, keys = query.shape[-2], key.shape[-2]
     query, key = _with_heads(query), _with_heads(key)
-    leading = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3])
+    # `broadcast_shapes` is written in Python, and takes as long as a pass over the logits.
+    leading = query.shape[:-3]
+    leading = leading if leading == key.shape[:-3] else torch.broadcast_shapes(leading, key.shape[:-3])
     heads = max(query.shape[-3], key.shape[-3])
     query, key = _batched(query, (*leading, heads)), _batched(key, (*leading, key.shape[-3]))
     if mask is not None:
@@ -37,8 +40,9 @@ def of_query_and_key(
         own = _for_heads(key[examples], some, heads)
         # The heads that share a key are multiplied as one.
         grouped = drawn.reshape(*own.shape[:2], -1, drawn.shape[-1])
-        pieces = [grouped @ _wide(piece).contiguous().mT for piece in own.split(max(1, _VALUES // own.shape[-1]), 2)]
-        found = (pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)).view(*drawn.shape[:3], keys)
+        most = max(1, _VALUES // own.shape[-1])
+        pieces = [grouped @ _wide(piece).contiguous().mT for piece in (own.split(most, 2) if keys > most else [own])]
+        found = _joined(pieces, -1).view(*drawn.shape[:3], keys)
         if mask is not None:
             part = _for_heads(mask[examples], some, heads).index_select(2, rows)
             found.add_(_additive(part) if part.dtype is torch.bool else part)
@@ -77,7 +81,7 @@ def _blocks(examples: int, heads: int, values_in_a_head: int, group: int = 1) ->
 
 def _additive(allowed: Tensor) -> Tensor:
     """A mask is shared by many heads, and adding it is ten times as quick as filling by it."""
-    return torch.zeros_like(allowed, dtype=torch.float32).masked_fill_(~allowed, -math.inf)
+    return torch.full_like(allowed, -math.inf, dtype=torch.float32).masked_fill_(allowed, 0)
 
 
 def _for_heads(tensor: Tensor, some: slice, heads: int) -> Tensor:
@@ -89,14 +93,16 @@ def _by_row(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's greatest logit, and its entropy. This overwrites the logits."""
     peaks = logits.amax(-1, keepdim=True)
     # The weight at this bound is as good as 0, yet its product with the logit is neither NaN nor a slow subnormal.
-    weights = logits.sub_(peaks).clamp_(min=-40).exp()
+    # Powers of 2 take half the time of `exp`.
+    weights = logits.sub_(peaks).mul_(1 / math.log(2)).clamp_(min=-60).exp2()
     totals = weights.sum(-1)
-    return peaks.flatten(0, 1).squeeze(-1), (totals.log() - weights.mul_(logits).sum(-1) / totals).flatten(0, 1)
+    entropies = totals.log().addcdiv_(weights.mul_(logits).sum(-1), totals, value=-math.log(2))
+    return peaks.reshape(-1, peaks.shape[-2]), entropies.flatten(0, 1)
 
 
 def _by_head(blocks: list[tuple[Tensor, Tensor]], heads: int, floor: float, length: int) -> Tensor:
     """Rows of the greatest logit, the sum of entropies and the number of queries, as if all had been drawn."""
-    peaks, entropies = (torch.cat(parts).unflatten(0, (-1, heads)) for parts in zip(*blocks))
+    peaks, entropies = (_joined(parts, 0).reshape(-1, heads, parts[0].shape[-1]) for parts in zip(*blocks))
     masked, weight = peaks <= floor, length / peaks.shape[-1]
     return torch.stack(
         [
@@ -107,13 +113,18 @@ def _by_head(blocks: list[tuple[Tensor, Tensor]], heads: int, floor: float, leng
     )
 
 
+def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(tuple(parts), axis)
+
+
 def _with_heads(tensor: Tensor) -> Tensor:
     """Three axes are taken for a batch with one head."""
     return tensor if tensor.dim() > 3 else tensor.view(*[1] * (3 - tensor.dim()), *tensor.shape)[:, None]
 
 
 def _batched(tensor: Tensor, leading: tuple[int, ...]) -> Tensor:
-    return tensor.expand(*leading, *tensor.shape[-2:]).flatten(0, -4)
+    whole = tensor if tensor.shape[:-2] == leading else tensor.expand(*leading, *tensor.shape[-2:])
+    return whole.flatten(0, -4) if whole.dim() > 4 else whole
 
 
 def _wide(tensor: Tensor) -> Tensor:
