@@ -108,17 +108,22 @@ class Flow:
         results = [first] if name == "setitem" else kinds.tensors_in((result,))
         if not results:
             return
-        tag, holder = max(zip(tags, operands), key=lambda pair: (pair[0].rank, pair[0].source))
-        is_product = name in kinds.PRODUCTS
-        chosen = max((own for own in tags if own.found), key=_precedence, default=None)
+        # One plain loop, since this runs for every operation of the model.
+        tag, holder, chosen, are_weights = tags[0], first, None, True
+        for own, operand in zip(tags, operands):
+            if (own.rank, own.source) > (tag.rank, tag.source):
+                tag, holder = own, operand
+            if own.found and (chosen is None or _precedence(own) > _precedence(chosen)):
+                chosen = own
+            are_weights &= own.rank == _WEIGHT.rank
         if chosen is not None:
             followed = self._follow(name, chosen, operands, tags)
             tag = followed if tag.rank == _CHOSEN.rank else tag
         if tag.is_held:
             tag = replace(tag, held=holder, is_held=False)
-        if min(own.rank for own in tags) == _WEIGHT.rank == tag.rank:
+        if are_weights:
             pass
-        elif name in kinds.LAYERS or is_product:
+        elif name in kinds.LAYERS or name in kinds.PRODUCTS:
             tag = self._multiply(name, operands, tags, results[0])
         elif name in ("softmax", "sigmoid") and tag.rank == _PROJECTED.rank:
             tag = replace(tag, held=None, is_held=True)

@@ -36,11 +36,10 @@ def nature(name: str) -> tuple[bool, bool]:
 def tensors_in(values: Any) -> list[Tensor]:
     found = []
     for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, tuple | list):
-            found += [member for member in value if isinstance(member, Tensor)]
-    return [tensor for tensor in found if not tensor.is_nested]
+        for member in value if isinstance(value, (tuple, list)) else (value,):
+            if isinstance(member, Tensor) and not member.is_nested:
+                found.append(member)
+    return found
 
 
 def dim_of(args: tuple[Any, ...], kwargs: dict[str, Any], place: int, default: Any = -1) -> Any:

@@ -91,8 +91,8 @@ class Operations:
         del thread.flow.scopes[depth:]
 
     def see(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        if self._thread.flow.scopes:
-            self.guard.run("looking for attention and routing", self._thread.flow.see, name, args, kwargs, result)
+        if (flow := self._thread.flow).scopes:
+            self.guard.run("looking for attention and routing", flow.see, name, args, kwargs, result)
 
     def found(self, site: Site) -> None:
         if self._thread.flow.scopes:
@@ -180,7 +180,7 @@ class _Mode(TorchFunctionMode):
         if name == MULTI_HEAD and all(kind in layouts.ORDINARY_TYPES for kind in types):
             return multi_head(self.operations.found, *args, **kwargs)
         result = func(*args, **kwargs)
-        if isinstance(result, Tensor | tuple | list) or name in _HAS_A_RESULT_TO_FOLLOW:
+        if isinstance(result, (Tensor, tuple, list)) or name in _HAS_A_RESULT_TO_FOLLOW:
             self.operations.see(name, args, kwargs, result)
         return result
 
