@@ -17,6 +17,12 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.parent.name != "view")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_inductor_cache(tmp_path_factory):
+    """A graph that another process cached may be for other vector instructions, or from an older hooklog."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Each test has its own working folder and seed, and leaves no watcher behind for the next."""
