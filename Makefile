@@ -7,16 +7,27 @@ VERSIONS ?= oldest colab newest
 BIN := $(VENV)/bin
 PYTEST := pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-quick lint browser bench gpu-check test-versions
+# The tests start hundreds of interpreters, and each would compile hooklog anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-cpu test-cuda test-quick lint browser bench gpu-check test-versions
 
 demo: $(VENV)/.has-demo
 	$(BIN)/hooklog demo
 
-test: lint browser
+# Many tests wait for a browser or another process. Lint, and then the shorter pass, use the time that they leave.
+test: browser
+	$(MAKE) --no-print-directory -j 2 test-cpu lint test-cuda
+
+test-cpu: browser
 	$(BIN)/$(PYTEST)
+
+test-cuda: $(VENV)/.has-dev
+	$(BIN)/pytest --quiet --device cuda
 
 test-quick: $(VENV)/.has-dev
 	$(BIN)/$(PYTEST) -m "not slow"
+	$(BIN)/$(PYTEST) -m "not slow" --device cuda
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ import torch
 import transformers as hf
 
 import hooklog
-from hooklog.core.reduce import attention
+from hooklog.attention import head_figures as attention
 
 TEXT = " ".join(pydoc_data.topics.topics["execmodel"].split())
 MODELS = {

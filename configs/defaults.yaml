@@ -20,7 +20,7 @@ include: null
 # Leave out these modules and all inside them. It wins over include.
 exclude: null
 
-# Any of activations, gradients, inputs, gradient_histograms, weights, updates, attention and routing.
+# Any of activations, gradients, inputs, gradient_histograms, weights, updates, attention, routing, precision and optimizer.
 record: [activations, gradients]
 
 # Values drawn for each histogram. null uses them all.
@@ -40,6 +40,15 @@ diagnose: true
 
 # Keep a cheap per-layer record of this many latest steps, sampled or not.
 flight_recorder: 0
+
+# Sample the first 20 steps, and run experiments on a real batch. They wait for the device.
+check: false
+
+# Save the batch of a step whose loss is non-finite or spikes. This stores your data.
+keep_bad_steps: false
+
+# Also raise hooklog.BadStepError before that step's update. This waits for the device once a step.
+stop_on_bad_step: false
 
 # false gives a watcher that does nothing, as does HOOKLOG_DISABLE=1 in the environment.
 enabled: true

@@ -6,12 +6,14 @@ Importing hooklog imports neither torch nor Lightning: the names that need them 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from hooklog.errors import ConfigError, HookLogError, HookLogWarning, RunError
+from hooklog.errors import BadStepError, ConfigError, HookLogError, HookLogWarning, RunError
+from hooklog.schema.bad_steps import BadStep
 from hooklog.schema.documents import Finding
 from hooklog.taps import tap, tap_attention
 from hooklog.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from hooklog.bad_steps.replaying import replay
     from hooklog.config import Config
     from hooklog.plain import watch
     from hooklog.view.compare import Diff, diff
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     from hooklog.watcher import Watcher
 
 __all__ = [
+    "BadStep",
+    "BadStepError",
     "Config",
     "ConfigError",
     "Diff",
@@ -31,6 +35,7 @@ __all__ = [
     "__version__",
     "diff",
     "read",
+    "replay",
     "tap",
     "tap_attention",
     "watch",
@@ -43,6 +48,7 @@ _HOMES = {
     "Watcher": "hooklog.watcher",
     "diff": "hooklog.view.compare",
     "read": "hooklog.view.run",
+    "replay": "hooklog.bad_steps.replaying",
     "watch": "hooklog.plain",
 }
 

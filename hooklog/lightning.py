@@ -10,11 +10,9 @@ from typing import TYPE_CHECKING, Any
 from typing_extensions import Unpack
 
 from hooklog.config import Options, checks, refuse_unknown, resolve
-from hooklog.core.model import topology
-from hooklog.core.model.selection import Selection, unwrap
-from hooklog.core.steps.missing_updates import MAX_BACKWARDS_WITHOUT_STEP
 from hooklog.core.steps.numbering import StepEnd, Steps
-from hooklog.trainers import TrainerAdapter
+from hooklog.problems import Problems
+from hooklog.trainers import Fit, TrainerAdapter
 from hooklog.watcher import is_enabled
 
 
@@ -35,6 +33,8 @@ def _callback_base() -> type:
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback
+
+    from hooklog.session import Session
 else:
     Callback = _callback_base()
 
@@ -62,6 +62,7 @@ class HookLogCallback(TrainerAdapter, Callback):
         self.validation = checks.flag("validation", validation)
         self._capture: ExitStack | None = None
         self._batches_in_step = 0
+        self._missing: set[str] = set()
 
     @property
     def state_key(self) -> str:
@@ -71,11 +72,15 @@ class HookLogCallback(TrainerAdapter, Callback):
         return self._saved_state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._restore(state_dict)
+        # In the middle of a fit, this is a tuner undoing its trial steps, of which the session has taken nothing.
+        if self._session is None or not self._session.is_open:
+            self._restore(state_dict)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         # A filter that matches nothing should fail now, not after the sanity check.
         if is_enabled(self.config):
+            from hooklog.core.model.selection import Selection, unwrap
+
             Selection(unwrap(pl_module), self.config)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -84,27 +89,55 @@ class HookLogCallback(TrainerAdapter, Callback):
         steps = Steps(
             StepEnd.TRAINER, every=every, log_interval=interval, in_training_step=_training_step_test(pl_module)
         )
-        if _logged_step(trainer):
+        if step := self._logged_step(trainer) if is_enabled(self.config) else 0:
             self._go_on()
-        self._open(pl_module, lambda: _writer_of(trainer), steps, trainer.optimizers, trainer.loggers)
+        self._open(Fit(pl_module, steps, step, trainer.optimizers, trainer.loggers), lambda: _writer_of(trainer))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._session is not None:
-            self._session.stepper.begin(_logged_step(trainer))
+            self._session.stepper.begin(self._logged_step(trainer))
+            self._catch_bad_steps(trainer.strategy, "optimizer_step")
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._session is None:
             return
-        if trainer.fit_loop._should_accumulate() or self._accumulates_by_hand(trainer, pl_module):
+        self._around_the_update.close()
+        if self.stopped_by is not None:
+            trainer.should_stop = True
+        if self._accumulates(trainer, self._session) or self._accumulates_by_hand(trainer, pl_module):
             self._session.stepper.pause()
         else:
             self._batches_in_step = 0
             self._session.stepper.end()
 
+    def _logged_step(self, trainer: Any) -> int:
+        """The x-axis of `self.log`. `global_step` differs from it with several optimizers."""
+        try:
+            return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+        except (AttributeError, TypeError):
+            self._warn_of_missing("_batches_that_stepped", "steps are numbered by trainer.global_step")
+            return int(trainer.global_step)
+
+    def _accumulates(self, trainer: Any, session: "Session") -> bool:
+        try:
+            return bool(trainer.fit_loop._should_accumulate())
+        except (AttributeError, TypeError):
+            self._warn_of_missing("_should_accumulate", "a step ends with the first batch that updates the model")
+            return not session.stepper.has_updated
+
+    def _warn_of_missing(self, name: str, outcome: str) -> None:
+        if name not in self._missing:
+            self._missing.add(name)
+            problems = Problems(self.config.strict)
+            problems.warn(name, f"this release of Lightning has no {name} that hooklog can use, so {outcome}.")
+            problems.deliver()
+
     def _accumulates_by_hand(self, trainer: Any, pl_module: Any) -> bool:
         """Under manual optimization Lightning counts each batch as a step, even one that only left gradients."""
         if pl_module.automatic_optimization or self._session is None or self._session.stepper.has_updated:
             return False
+        from hooklog.core.steps.missing_updates import MAX_BACKWARDS_WITHOUT_STEP
+
         self._batches_in_step += 1
         held = (p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"])
         return self._batches_in_step < MAX_BACKWARDS_WITHOUT_STEP and any(p.grad is not None for p in held)
@@ -118,7 +151,7 @@ class HookLogCallback(TrainerAdapter, Callback):
             and not (batch_idx or dataloader_idx or trainer.sanity_checking)
         ):
             self._capture = ExitStack()
-            self._capture.enter_context(self._session.capture("val", _logged_step(trainer)))
+            self._capture.enter_context(self._session.capture("val", self._logged_step(trainer)))
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         capture, self._capture = self._capture, None
@@ -133,11 +166,6 @@ class HookLogCallback(TrainerAdapter, Callback):
         self._close()
 
 
-def _logged_step(trainer: Any) -> int:
-    """The x-axis of `self.log`. `global_step` differs from it with several optimizers."""
-    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
-
-
 def _training_step_test(module: Any) -> Callable[[], bool]:
     reference = weakref.ref(module)
     return lambda: getattr(reference(), "_current_fx_name", None) == "training_step"
@@ -145,6 +173,8 @@ def _training_step_test(module: Any) -> Callable[[], bool]:
 
 def _writer_of(trainer: Any) -> Any:
     """None, for a new folder, where the Trainer has no TensorBoard logger."""
+    from hooklog.core.model import topology
+
     if topology.rank_and_world()[0] == 0:
         for logger in trainer.loggers:
             if any(base.__name__ == "TensorBoardLogger" for base in type(logger).__mro__):

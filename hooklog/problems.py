@@ -10,6 +10,7 @@ from functools import lru_cache
 from types import FrameType
 
 from hooklog.errors import HookLogError, HookLogWarning
+from hooklog.schema.names import printable
 
 _LIBRARY_FOLDERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("torch", "contextlib.py"))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
@@ -29,7 +30,7 @@ class Problems:
         """Name something that is left out, once for each cause."""
         if cause not in self._causes:
             self._causes.add(cause)
-            self.waiting.append(message)
+            self.waiting.append(_for_a_terminal(message))
 
     def fail(self, doing: str, error: BaseException, outcome: str = "What it affects is left out.") -> None:
         """Report a failure of hooklog's own: a warning, or under `strict` an error at the next delivery."""
@@ -69,7 +70,7 @@ class Problems:
 
 def listed(names: Iterable[object], most: int = 3) -> str:
     """A few names for a message."""
-    items = [str(name) for name in names]
+    items = [printable(str(name)) for name in names]
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more
 
@@ -90,7 +91,12 @@ def users_line() -> str:
 
 
 def _describe(doing: str, error: BaseException) -> str:
-    return f"failed while {doing} ({type(error).__name__}: {error})."
+    return _for_a_terminal(f"failed while {doing} ({type(error).__name__}: {error}).")
+
+
+def _for_a_terminal(message: str) -> str:
+    """A user's name may hold control codes. Line breaks stay, since the text of a library's error often has some."""
+    return "\n".join(map(printable, message.split("\n")))
 
 
 def _depth_of_user_code() -> int:

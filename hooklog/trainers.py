@@ -1,26 +1,49 @@
-"""What the Lightning and transformers callbacks share."""
+"""What the Lightning and transformers callbacks share.
 
+They import the core only once they are enabled, since it looks up private parts of torch.
+"""
+
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from contextlib import ExitStack
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
-from hooklog.config import Config, checks
+from hooklog.config import Config
 from hooklog.core.steps.numbering import Steps
-from hooklog.session import Session
+from hooklog.errors import BadStepError
+from hooklog.sinks.tensorboard import check_log_dir
 from hooklog.watcher import Listener, OnSample, Watcher, check_state, is_enabled
+
+if TYPE_CHECKING:
+    from hooklog.session import Session
+
+
+class Fit(NamedTuple):
+    """What a Trainer has when it begins to train."""
+
+    model: nn.Module
+    steps: Steps
+    next_step: int
+    """Above `steps.first` where it resumes."""
+    optimizers: Sequence[Any]
+    loggers: Sequence[Any] = ()
 
 
 class TrainerAdapter:
     """Holds a session for the length of one fit, and its state before and after."""
 
     def __init__(self, config: Config, log_dir: str | os.PathLike[str] | None) -> None:
-        if log_dir is not None and not (isinstance(log_dir, str | os.PathLike) and os.fspath(log_dir)):
-            raise checks.refuse("log_dir", log_dir, "a folder or a URL")
+        check_log_dir(log_dir)
         self.config, self.log_dir = config, log_dir
         self.watcher: Watcher | None = None
         """The live watcher, from the start of training. It keeps its findings afterwards."""
+        self.stopped_by: BadStepError | None = None
+        """Under `stop_on_bad_step`, what ended the latest fit early, if anything did."""
+        self._around_the_update = ExitStack()
         self._session: Session | None = None
         self._state: Mapping[str, Any] | None = None
         self._listeners: list[tuple[Callable[[Watcher, Any], object], object]] = []
@@ -35,22 +58,19 @@ class TrainerAdapter:
         self._listen(Watcher.on_sample, fn)
         return fn
 
+    def add_metric(self, name: str, fn: Callable[[Any], Any]) -> None:
+        """As `Watcher.add_metric`, for use before training has made the watcher."""
+        self._listen(_add_metric, (name, fn))
+
     def _listen(self, register: Callable[[Watcher, Any], object], fn: object) -> None:
         register(self.watcher or Watcher(None), fn)
         self._listeners.append((register, fn))
 
-    def _open(
-        self,
-        model: nn.Module,
-        destination: Callable[[], Any],
-        steps: Steps,
-        optimizers: Sequence[Any],
-        loggers: Sequence[Any] = (),
-    ) -> None:
+    def _open(self, fit: Fit, destination: Callable[[], Any]) -> None:
         self._close()
-        self._session = None
+        self._session = self.stopped_by = None
         if is_enabled(self.config):
-            self._session = Session(model, self.config, self.log_dir or destination(), steps, optimizers, None, loggers)
+            self._session = self._new_session(fit, destination)
         self.watcher = Watcher(self._session, steps_by_hand=self._session is None)
         for register, listener in self._listeners:
             register(self.watcher, listener)
@@ -58,7 +78,36 @@ class TrainerAdapter:
             self.watcher.load_state_dict(self._state)
             self._state = None
 
+    def _new_session(self, fit: Fit, destination: Callable[[], Any]) -> "Session | None":
+        from hooklog.session import Session
+
+        folder = self.log_dir or destination()
+        return Session(fit.model, self.config, folder, fit.steps, fit.optimizers, None, fit.loggers)
+
+    def _catch_bad_steps(self, owner: object, method: str) -> None:
+        """Until `_around_the_update` is closed, this method of the Trainer's returns where an update is refused."""
+        self._around_the_update.close()
+        if self._session is None or not self.config.stop_on_bad_step:
+            return
+        update = getattr(owner, method)
+
+        @wraps(update)
+        def update_or_stop(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return update(*args, **kwargs)
+            except BadStepError as error:
+                # Its traceback holds the step's tensors.
+                self.stopped_by = error.with_traceback(None)
+                logging.getLogger("hooklog").warning("hooklog: the Trainer is told to stop. %s", error)
+
+        own = vars(owner)
+        self._around_the_update.callback(
+            partial(own.__setitem__, method, update) if method in own else partial(own.pop, method)
+        )
+        own[method] = update_or_stop
+
     def _close(self) -> None:
+        self._around_the_update.close()
         if self._session is not None:
             self._session.close()
 
@@ -80,4 +129,8 @@ class TrainerAdapter:
     def __getstate__(self) -> dict[str, Any]:
         # A spawned process makes its own session. Lightning lends its callbacks methods of the module.
         own = {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
-        return {**own, "watcher": None, "_session": None}
+        return {**own, "watcher": None, "_session": None, "_around_the_update": ExitStack()}
+
+
+def _add_metric(watcher: Watcher, name_and_function: tuple[str, Callable[[Any], Any]]) -> None:
+    watcher.add_metric(*name_and_function)

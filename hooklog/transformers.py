@@ -7,12 +7,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from hooklog.config import refuse_unknown, resolve
-from hooklog.core.model import topology
+from hooklog.config import Config, refuse_unknown, resolve
 from hooklog.core.steps.numbering import StepEnd, Steps
 from hooklog.problems import Problems
 from hooklog.sinks.folders import announced_run_folder
-from hooklog.trainers import TrainerAdapter
+from hooklog.trainers import Fit, TrainerAdapter
 from hooklog.watcher import check_state, is_enabled
 
 try:
@@ -24,6 +23,8 @@ except ImportError as error:
     ) from error
 
 STATE_FILE = "hooklog_state.json"
+# Sampling more often than this only to meet the Trainer's interval would cost too much.
+_LEAST_DIVISOR = 10
 
 
 class HookLogCallback(TrainerAdapter, TrainerCallback):
@@ -40,36 +41,49 @@ class HookLogCallback(TrainerAdapter, TrainerCallback):
     def __init__(self, config: Any = None, *, log_dir: str | os.PathLike[str] | None = None, **options: Any) -> None:
         refuse_unknown(options, also=("config", "log_dir"))
         super().__init__(resolve(config, options), log_dir)
+        self._also_every = 0
+        """The Trainer's logging interval, where the samples' own does not divide it."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         resumed = (
             self._read_state(self._state_file(args, state)) if state.global_step and is_enabled(self.config) else {}
         )
         self._restore(resumed)
-        logs_by_step = args.logging_strategy == "steps" and state.logging_steps
-        every = int(state.logging_steps) if self.config.every_is_default and logs_by_step else None
+        interval = int(state.logging_steps or 0) if args.logging_strategy == "steps" else 0
+        every = _default_every(interval, self.config) if self.config.every_is_default and interval else None
+        self._also_every = interval if every and interval % every else 0
         writer = _trainers_writer()
         optimizers = [] if kwargs.get("optimizer") is None else [kwargs["optimizer"]]
-        self._open(
-            kwargs["model"],
-            lambda: writer or _folder(args, resumed),
-            Steps(StepEnd.TRAINER, first=1, every=every),
-            optimizers,
-        )
+        fit = Fit(kwargs["model"], Steps(StepEnd.TRAINER, first=1, every=every), state.global_step + 1, optimizers)
+        self._open(fit, lambda: writer or _folder(args, resumed))
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._session is not None:
-            self._session.stepper.begin(state.global_step + 1)
+        if self._session is None:
+            return
+        step, config = state.global_step + 1, self._session.outbox.config
+        if self._also_every and not step % self._also_every and config.every_is_default and step >= config.start:
+            self._session.stepper.sample_next()
+        self._session.stepper.begin(step)
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if kwargs.get("optimizer") is not None:
+            self._catch_bad_steps(kwargs["optimizer"], "step")
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._around_the_update.close()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.stopped_by is not None:
+            # As after the last step of any run.
+            control.should_training_stop, control.should_save = True, args.save_strategy != "no"
         if self._session is not None:
             self._session.stepper.end()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         saved = self._state_file(args, state)
-        if self._session is not None and self._session.outlet.log_dir is not None and saved.parent.is_dir():
+        if self._session is not None and self._session.outbox.log_dir is not None and saved.parent.is_dir():
             with self._session.problems.guard("saving its state beside a checkpoint"):
-                saved.write_text(json.dumps({**self._saved_state(), "log_dir": self._session.outlet.log_dir}))
+                saved.write_text(json.dumps({**self._saved_state(), "log_dir": self._session.outbox.log_dir}))
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # The Trainer closes its writer before this callback hears that training has ended.
@@ -99,6 +113,15 @@ class HookLogCallback(TrainerAdapter, TrainerCallback):
         return Path(args.output_dir, f"checkpoint-{state.global_step}", name)
 
 
+def _default_every(interval: int, config: Config) -> int:
+    """The Trainer's own default of 500 would give a short run one sample. A divisor keeps every step that it logs."""
+    divisor = max(every for every in range(1, config.every + 1) if interval % every == 0)
+    if divisor >= min(interval, _LEAST_DIVISOR):
+        return divisor
+    # The logged steps are then requested one by one, and a request would override a limit on time.
+    return config.every if config.min_seconds is None and config.budget is None else interval
+
+
 def _trainers_writer() -> Any:
     """A callback is told nothing of the others, but the handler that is calling it holds them."""
     frame = sys._getframe().f_back
@@ -109,6 +132,8 @@ def _trainers_writer() -> Any:
 
 
 def _folder(args: Any, resumed: dict[str, Any]) -> str | None:
+    from hooklog.core.model import topology
+
     if topology.rank_and_world()[0]:
         return None
     parent, given = os.path.join(args.output_dir, "runs"), getattr(args, "logging_dir", None)

@@ -5,17 +5,19 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor
 
 from hooklog.config import Config, checks, refuse_unknown
-from hooklog.core import internals
 from hooklog.errors import ConfigError
-from hooklog.schema import metrics
+from hooklog.schema import metrics, tags
 from hooklog.schema.documents import Finding
-from hooklog.session import STATE_VERSION, Session
 from hooklog.sinks.listeners import SampleListener
+from hooklog.version import STATE_VERSION
+
+if TYPE_CHECKING:  # a disabled watcher never imports the core, which looks up private parts of torch
+    from hooklog.session import Session
 
 Listener = TypeVar("Listener", bound=Callable[[Finding], object])
 OnSample = TypeVar("OnSample", bound=SampleListener)
@@ -62,8 +64,10 @@ def _is_finding(fields: object) -> bool:
 class Watcher:
     """Made by `hooklog.watch` or a callback. It lives as long as its model, whether or not you keep it."""
 
-    def __init__(self, session: Session | None, steps_by_hand: bool = True) -> None:
+    def __init__(self, session: "Session | None", steps_by_hand: bool = True) -> None:
         self._session, self._steps_by_hand = session, steps_by_hand
+        if session is not None:
+            session.keep_from_dynamo(Watcher.step, Watcher.log)
 
     @property
     def layers(self) -> list[str]:
@@ -73,14 +77,19 @@ class Watcher:
     @property
     def findings(self) -> list[Finding]:
         """Those found so far. Call `flush` first to include every finished step."""
-        return [] if self._session is None else list(self._session.outlet.totals.findings)
+        return [] if self._session is None else list(self._session.outbox.totals.findings)
+
+    @property
+    def checks(self) -> dict[str, Any]:
+        """With `check=True`, each check's `status`, `detail` and `layer`, by its name. Empty without it."""
+        checker: Any = None if self._session is None else self._session.features.get("check")
+        return {} if checker is None else dict(checker.results)
 
     @property
     def log_dir(self) -> str | None:
         """The run's folder. None where nothing is written: on other ranks than 0, or when disabled."""
-        return None if self._session is None else self._session.outlet.log_dir
+        return None if self._session is None else self._session.outbox.log_dir
 
-    @internals.never_compiled
     def step(self) -> None:
         """End the step under way. For `manual_step=True`."""
         if not self._steps_by_hand:
@@ -113,7 +122,6 @@ class Watcher:
         else:
             self._session.configure(options)
 
-    @internals.never_compiled
     def log(self, name: str, value: float | Tensor) -> None:
         """Write a number or a one-value tensor under `overview/name` at the step under way, with no GPU sync.
 
@@ -132,6 +140,25 @@ class Watcher:
         if self._session is not None:
             self._session.stepper.log(name, value)
 
+    def add_metric(self, name: str, fn: Callable[[Tensor], Tensor]) -> None:
+        """Write `fn(output)` under `name/LAYER` for each recorded layer, averaged over a step's calls and ranks.
+
+        `fn` gets the detached output, must not change it, and returns a tensor of one value. It replaces an earlier
+        function of the same name.
+        """
+        if not (isinstance(name, str) and re.fullmatch("[a-z][a-z0-9_]*", name)):
+            raise checks.refuse(
+                "A metric's name", name, "lower-case letters, digits and underscores, such as 'sparsity'"
+            )
+        if metrics.parse_metric(name) is not None or name in (tags.OVERVIEW, tags.TEXT):
+            raise ConfigError(f"hooklog's own tags begin with {name}/. Give your metric another name.")
+        if not callable(fn):
+            raise checks.refuse(
+                "add_metric's function", fn, "one that takes a tensor and returns a tensor of one value"
+            )
+        if self._session is not None:
+            self._session.add_metric(name, fn)
+
     def capture(self, label: str) -> AbstractContextManager[None]:
         """Record every pass inside the `with` block, evaluation too, under tags such as `val_activations/...`."""
         if not (isinstance(label, str) and re.fullmatch("[a-z0-9_]+", label)):
@@ -139,7 +166,7 @@ class Watcher:
         return nullcontext() if self._session is None else self._session.capture(label)
 
     def on_finding(self, fn: Listener) -> Listener:
-        """Call `fn(finding)` on the training thread at the next step boundary. It may save a checkpoint or raise."""
+        """Call `fn(finding)` on the training thread at a step boundary, which may be many steps after the finding's."""
         if not callable(fn):
             raise checks.refuse("on_finding's argument", fn, "a function that takes a Finding")
         if self._session is not None:
@@ -151,7 +178,7 @@ class Watcher:
         if not callable(fn):
             raise checks.refuse("on_sample's argument", fn, "a function that takes a step and a dict")
         if self._session is not None:
-            self._session.outlet.samples.listeners.append(fn)
+            self._session.outbox.samples.listeners.append(fn)
         return fn
 
     def flush(self) -> None:

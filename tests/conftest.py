@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,11 +6,11 @@ import pytest
 # Before any tracker is imported: nothing may leave the machine.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
 
+# Starting a pool of compilers, and building vector code, would take Inductor longer than the tests.
+os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", TORCHINDUCTOR_VEC_ISA_OK="0")
+
 pytest.register_assert_rewrite("support", "cases")
-
-
-def pytest_addoption(parser):
-    parser.addoption("--rehearse", action="store_true", help="with no GPU, run test_gpu.py on the CPU")
+pytest_plugins = ["devices"]
 
 
 def pytest_collection_modifyitems(items):
@@ -21,6 +22,18 @@ def pytest_collection_modifyitems(items):
 def own_inductor_cache(tmp_path_factory):
     """A graph that another process cached may be for other vector instructions, or from an older hooklog."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Each full collection would otherwise go through the millions of objects of all the libraries imported so far."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    """Triton reports frozen objects as leaks."""
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

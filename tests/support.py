@@ -10,6 +10,7 @@ from collections import defaultdict
 from contextlib import contextmanager
 from pathlib import Path
 
+import fake_cuda
 import numpy as np
 import pytest
 import torch
@@ -26,6 +27,8 @@ HAS_FSDP2 = hasattr(torch.cpu.Stream, "record_event")
 HAS_TRITON = sys.platform == "linux" and torch.__version__ >= "2.7"
 """Triton is made for Linux. The interpreter of 3.2, which torch 2.6 brings, cannot run the kernel."""
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "MASTER_ADDR": "127.0.0.1"}
+on_each_device = pytest.mark.usefixtures("default_device")
+cpu_only = pytest.mark.cpu_only
 EVERYTHING = ["activations", "gradients", "inputs", "gradient_histograms", "weights", "updates"]
 
 
@@ -159,6 +162,15 @@ def gradient_norms(model):
     return {name: p.grad.double().norm().item() for name, p in model.named_parameters() if p.grad is not None}
 
 
+def here():
+    """The kind of device on which new tensors lie, which the `default_device` fixture sets."""
+    return torch.empty(0).device.type
+
+
+def random_states():
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if here() == "cuda" else [])]
+
+
 def mlp(*widths, activation=nn.ReLU):
     widths = widths or (6, 16, 16, 3)
     layers = [layer for a, b in zip(widths, widths[1:]) for layer in (nn.Linear(a, b), activation())]  # noqa: RUF007
@@ -227,9 +239,21 @@ def run_python(code, *arguments, check=True, **environment):
     return result
 
 
-def torchrun(count, script, *arguments):
+def run_on_cuda(code, *arguments, **options):
+    """As `run_python`, from a test that takes `cuda`. The script and the interpreters that it starts have the device.
+
+    To have hooklog's syncs fail it, the script runs its loop under `syncs.none_from_hooklog()`.
+    """
+    startup = [fake_cuda.STARTUP] if fake_cuda.is_installed() else []
+    return run_python(code, *arguments, **{"PYTHONPATH": python_path(*startup, TESTS), **options})
+
+
+def torchrun(count, script, *arguments, device="cpu"):
+    """The script finds `device` in HOOKLOG_TEST_DEVICE."""
     launch = ["--nproc-per-node", count, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    run_python("from torch.distributed.run import main; main()", *launch, script, *arguments, **LOOPBACK)
+    run = run_python if device == "cpu" else run_on_cuda
+    code = "from torch.distributed.run import main; main()"
+    run(code, *launch, script, *arguments, HOOKLOG_TEST_DEVICE=device, **LOOPBACK)
 
 
 def has_hooks(model):

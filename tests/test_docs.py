@@ -117,6 +117,17 @@ def test_nothing_installs_hooklog_by_its_bare_name():
     assert not [path for path in files if by_name.search(text_of(path))]
 
 
+def test_the_architecture_names_only_files_that_exist():
+    named = set(re.findall(r"`([\w/]+(?:\.py|/))`", text_of(ROOT / "docs/architecture.md")))
+    assert len(named) > 40
+    assert not [name for name in named if not (ROOT / "hooklog" / name).exists() and not (ROOT / name).exists()]
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.+?\]\((docs/.+?)\) \|", text_of(ROOT / "README.md"), re.M)
+    assert sorted(ROOT / page for page in listed) == PAGES[1:]
+
+
 def test_the_table_of_options_has_each_one_with_its_default():
     section = text_of(ROOT / "docs/options.md").partition("\n## Options\n")[2].partition("\n## ")[0]
     rows = {name: ast.literal_eval(value) for name, value in re.findall(r"^\| `(\w+)` \| `(.+?)` \|", section, re.M)}

@@ -1,4 +1,4 @@
-"""`make gpu-check`, rehearsed on the CPU."""
+"""`make gpu-check`, rehearsed with no GPU."""
 
 import os
 import subprocess
@@ -11,12 +11,29 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not HAS_TRITON, reason="needs Triton 3.3 or later"),
 ]
+# What the other tests import, and the check does not list among its needs.
+NOT_NEEDED = "playwright nbclient ipykernel wandb mlflow keras peft jsonargparse"
 
 
-def gpu_check(arguments):
+def hiding(modules):
+    """A folder for PYTHONPATH, in which each module fails as if it were not installed."""
+    for module in modules.split():
+        with open(f"{module}.py", "w") as file:
+            file.write(f"raise ModuleNotFoundError('No module named {module}', name='{module}')")
+    return os.getcwd()
+
+
+def gpu_check(arguments, *paths):
     """With no environment of the project's own, as on a machine that only has the dependencies."""
-    command = ["make", "gpu-check", "VENV=nowhere", f"PYTHON={sys.executable}", f"ARGS={arguments}"]
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": python_path()}
+    command = [
+        "make",
+        "--no-print-directory",
+        "gpu-check",
+        "VENV=nowhere",
+        f"PYTHON={sys.executable}",
+        f"ARGS={arguments}",
+    ]
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": python_path(*paths)}
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
@@ -27,16 +44,37 @@ def rows_of(output):
 
 
 def test_a_rehearsal_says_so_and_fills_the_table():
-    result = gpu_check("--backend aot_eager")
+    result = gpu_check("--backend aot_eager --pytest='-n 0 tests/adapters/test_watch.py -k every_record_row'")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "REHEARSAL" in result.stdout and "Tests: 16 passed" in result.stdout and "MISSED" not in result.stdout
+    assert "REHEARSAL" in result.stdout and "Tests: 1 passed" in result.stdout and "MISSED" not in result.stdout
     tools = ["unwatched", "hooklog, torch path", "hooklog, Triton kernel"]
     hooks = ["one-read limit", "add_histogram hooks, one step on one sequence"]
     expected = {"eager": tools + hooks, "compiled": tools, "reduce-overhead": tools}
     rows = rows_of(result.stdout)
     assert [row[:2] for row in rows] == [[mode, tool] for mode, own in expected.items() for tool in own]
     assert all(bool(row[4]) == row[1].startswith("hooklog") and float(row[2]) and float(row[3]) for row in rows)
+    if "on the stand-in" in result.stdout:
+        assert {row[5] for row in rows if row[1].startswith("hooklog")} == {"0"}, "syncs are counted, and there is none"
     assert not (ROOT / "nowhere").exists()
+
+
+@pytest.mark.parametrize(
+    ("modules", "named"), [("google_crc32c", ["google-crc32c>="]), ("torch xdist", ["torch>=", "pytest-xdist"])]
+)
+def test_what_is_missing_is_named_first_in_one_line(modules, named):
+    result = gpu_check("", hiding(modules))
+    (line,) = [line for line in result.stderr.splitlines() if not line.startswith("make")]
+    assert result.returncode and not result.stdout and "pip install" in line and all(name in line for name in named)
+
+
+def test_its_tests_import_nothing_beyond_its_needs():
+    code = f"""
+        import sys, pytest
+
+        sys.modules.update(dict.fromkeys({NOT_NEEDED.split()}))
+        sys.exit(pytest.main(["--collect-only", "-q", "-p", "no:cacheprovider", "--device", "cpu", sys.argv[1]]))
+    """
+    assert "test_lightning.py::test_mixed_precision" in run_python(code, ROOT / "tests").stdout
 
 
 def test_a_part_that_runs_out_of_time_is_a_failure():

@@ -121,6 +121,8 @@ def test_sick_network():
         kinds = evaluate("[[finding.kind for finding in run.findings] for run in (sigmoid, relu, healthy)]")
         scores = evaluate("sigmoid_accuracy, relu_accuracy, healthy_accuracy")
         dead = evaluate("list(relu.scalars('dead_units/act1').values())")
+        worst, lowest = evaluate("bad_step.examples[:3], saved['losses'][21].item()")
+    assert sorted(worst) == [7, 20, 50] and lowest < 0.1
     assert "vanishing_gradient" in kinds[0] and "dead_units" in kinds[1] and not kinds[2]
     assert scores[0] < 0.2 and scores[1] < 0.7 and scores[2] > 0.8
     assert dead[0] < 0.3 and dead[-1] > 0.7

@@ -25,7 +25,8 @@ SIGNATURES = {
     "**options)",
     "hooklog:tap": "(name, tensor)",
     "hooklog:read": "(directory)",
-    "hooklog:diff": "(a, b, *, tolerance=0.001)",
+    "hooklog:diff": "(a, b, *, tolerance=0.001, strict=False)",
+    "hooklog:replay": "(model, bad_step, micro_batch=None)",
     "hooklog:Finding": "(kind, layer, step, message)",
     "hooklog:Watcher.step": "(self)",
     "hooklog:Watcher.sample_next": "(self)",
@@ -40,6 +41,7 @@ SIGNATURES = {
     "hooklog:Run.scalars": "(self, tag)",
     "hooklog:Run.histograms": "(self, tag)",
     "hooklog:Run.to_pandas": "(self)",
+    "hooklog:Run.to_html": "(self)",
     "hooklog:Run.heatmap": "(self, metric='activation_std', *, scale=None, relative=False)",
     "hooklog.lightning:HookLogCallback": "(config=None, *, validation=False, **options)",
     "hooklog.lightning:HookLogCallback.on_finding": "(self, fn)",
@@ -57,11 +59,11 @@ def methods_of(kind):
 
 
 def test_names():
-    errors = {"ConfigError", "HookLogError", "HookLogWarning", "RunError"}
+    errors = {"BadStepError", "ConfigError", "HookLogError", "HookLogWarning", "RunError"}
     assert public(hooklog) >= {"watch", "tap", "read", "diff", "Config", "Diff", "Finding", "Run", "Watcher", *errors}
     assert all(getattr(hooklog, name) for name in (*public(hooklog), "__version__"))
-    assert public(hooklog.Watcher) >= {"layers", "findings", "log_dir", *methods_of("Watcher")}
-    attributes = {"path", "layers", "parameters", "steps", "findings", "tags", "catalog"}
+    assert public(hooklog.Watcher) >= {"layers", "findings", "checks", "log_dir", *methods_of("Watcher")}
+    attributes = {"path", "layers", "parameters", "steps", "findings", "bad_steps", "tags", "catalog"}
     assert public(hooklog.read(STORED)) >= attributes | methods_of("Run")
 
 
@@ -135,8 +137,8 @@ def test_commands_and_flags():
     (commands,) = (action.choices for action in parser._actions if isinstance(action, argparse._SubParsersAction))
     assert flags(parser) >= {"--version"}
     released = {
-        "report": {"--json", "--check", "--all", "--step"},
-        "diff": {"--json", "--tolerance"},
+        "report": {"--json", "--check", "--all", "--step", "--markdown", "--html"},
+        "diff": {"--json", "--tolerance", "--strict"},
         "demo": {"--lightning", "--fault", "--serve", "--port", "--steps", "--log-dir"},
     }
     assert {name: flags(commands[name]) & released[name] for name in released} == released

@@ -1,6 +1,7 @@
 """Print one line for each case, and the totals."""
 
 import argparse
+import dataclasses
 import logging
 import statistics
 
@@ -23,6 +24,7 @@ def main():
     parser.add_argument("--match", default="", help="only cases whose name holds this")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--offline", action="store_true", help="skip the pretrained models")
+    parser.add_argument("--check", action="store_true", help="with check=True")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     logging.getLogger("hooklog").setLevel(logging.ERROR)
@@ -30,6 +32,8 @@ def main():
     for name in arguments.set or SETS:
         seed = arguments.seed + (HELD_OUT_SEED if name == "held-out" else 0)
         cases = [case for case in SETS[name] if arguments.match in case.name]
+        if arguments.check:
+            cases = [dataclasses.replace(case, options={**case.options, "check": True}) for case in cases]
         planted = [_fault(case, seed) for case in cases if isinstance(case, Fault)]
         sound = [
             _healthy(case, seed)

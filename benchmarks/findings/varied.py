@@ -38,7 +38,7 @@ OPT = library_model("opt", ffn_dim=192, word_embed_proj_dim=48)
 ENCODER = on_digits(partial(Encoder, norm_first=True, activation="gelu"), size=16)
 
 FAULTS = [
-    Fault("nonfinite", "regression, NaN targets", RELU, plants.loss_times(nan), "head", 20),
+    Fault("nonfinite", "regression, NaN targets", RELU, plants.loss_times(nan), "loss", 20),
     Fault("nonfinite", "VGG, a NaN gain", VGG, poke("8.weight", nan), "8", 13, 10, FLIGHT),
     Fault("nonfinite", "Llama, a NaN weight", LLAMA, poke("model.layers.1.mlp.up_proj.weight", nan),
           "model.layers.1.mlp.up_proj", 10),

@@ -22,15 +22,19 @@ import hooklog
 from ..speed.compare import DEFAULT_EVERY
 from ..speed.tools import by_hand, read_once
 from ..speed.workloads import Training, Workload, gpt2, tokens
+from .machine import fake_cuda
 
 MODES = {"eager": None, "compiled": {}, "reduce-overhead": {"mode": "reduce-overhead"}}
 PATHS = {"hooklog, torch path": "torch", "hooklog, Triton kernel": "triton"}
-HAS_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
+HAS_CUDA = torch.cuda.is_available()
+HAS_GPU = HAS_CUDA and not fake_cuda.is_installed()
+DEVICE = torch.device("cuda" if HAS_CUDA else "cpu")
 # CUDA graphs warm up, record and only then replay.
 WARM_UP = 3 if HAS_GPU else 1
 # Each figure takes at least two turns, and more for this long.
 SECONDS = 2.5 if HAS_GPU else 0
+# The steps from one sample to the next. A rehearsal's times mean nothing, so it takes few.
+STRETCH = DEFAULT_EVERY if HAS_GPU else 3
 
 
 def workload(batch, compiled=None):
@@ -58,7 +62,7 @@ def turns(take):
 
 def syncs_and_peak(step):
     """Of two steps, of which hooklog samples one."""
-    if HAS_GPU:
+    if HAS_CUDA:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         torch.cuda.set_sync_debug_mode("warn")
@@ -66,7 +70,7 @@ def syncs_and_peak(step):
         warnings.filterwarnings("always", ".*synchronizing")
         step()
         step()
-    if not HAS_GPU:
+    if not HAS_CUDA:
         return None, None
     torch.cuda.set_sync_debug_mode("default")
     # What CUDA graphs hold shows only as reserved.
@@ -110,7 +114,7 @@ def time_hooklog(tool, training, baseline):
         return timed(training.step, 2)
 
     def stretch():
-        return timed(training.step, DEFAULT_EVERY)
+        return timed(training.step, STRETCH)
 
     with watching(training, PATHS[tool], every=2) as watcher:
         timed(training.step, 2 * WARM_UP)
@@ -119,7 +123,7 @@ def time_hooklog(tool, training, baseline):
         syncs, peak = syncs_and_peak(training.step)
     # Unwatched stretches come before and after, so that a GPU that is warming up does not pass for a cost.
     plain = [stretch()]
-    with watching(training, PATHS[tool]):
+    with watching(training, PATHS[tool], every=STRETCH):
         timed(training.step, 2)
         watched = turns(stretch)
     plain.append(stretch())

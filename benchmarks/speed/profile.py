@@ -3,12 +3,13 @@
 import gc
 import statistics
 import tempfile
+import threading
 import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from hooklog.core.capture.layer_log import LayerLog
+from hooklog.core.capture.delivery import Delivery
 from hooklog.core.capture.parameter_log import ParameterLog
 from hooklog.core.guard import Guard
 from hooklog.core.steps.stepper import Stepper
@@ -18,29 +19,38 @@ from hooklog.sinks import events
 from .tools import watched
 from .workloads import WORKLOADS, Training
 
-# Each part, and the part that its time is taken out of.
+# A part's time leaves out that of the parts which it calls.
 PARTS = {
-    "measuring outputs and their gradients": (LayerLog, "_measure", "the rest of the hooks"),
-    "parameters' norms": (ParameterLog, "backward_ended", "the rest of the hooks"),
-    "the rest of the hooks": (Guard, "run", None),
-    "ending the step": (Stepper, "update_ended", None),
-    "background: reducing": (publisher, "reduce", "background: encoding and writing"),
-    "background: histograms": (events, "fit_all", "background: encoding and writing"),
-    "background: findings": (publisher.Publisher, "_diagnose", "background: encoding and writing"),
-    "background: encoding and writing": (publisher.Publisher, "publish", None),
+    "measuring outputs and their gradients": (Delivery, "deliver"),
+    "parameters' norms": (ParameterLog, "backward_ended"),
+    "the rest of the hooks": (Guard, "run"),
+    "ending the step": (Stepper, "update_ended"),
+    "background: reducing": (publisher, "reduce"),
+    "background: histograms": (events, "fit_all"),
+    "background: findings": (publisher.Publisher, "_diagnose"),
+    "background: encoding and writing": (publisher.Publisher, "publish"),
 }
-# They come too seldom for a median to see.
+# Full collections come too seldom for a median to see.
 COLLECTIONS = "Python's full garbage collections, as a mean"
 
 
-def timer(function, spent, part, enclosing):
-    def timed(*arguments):
+class Running(threading.local):
+    """The part that this thread is in."""
+
+    part = None
+
+
+def timer(function, spent, part, running):
+    def timed(*arguments, **named):
+        enclosing, running.part = running.part, part
         started = time.perf_counter()
-        result = function(*arguments)
-        elapsed = time.perf_counter() - started
-        spent[part] += elapsed
-        spent[enclosing] -= elapsed
-        return result
+        try:
+            return function(*arguments, **named)
+        finally:
+            elapsed = time.perf_counter() - started
+            running.part = enclosing
+            spent[part] += elapsed
+            spent[enclosing] -= elapsed
 
     return timed
 
@@ -57,10 +67,10 @@ def timing_full_collections(spent):
 
 
 def medians(workload, seconds):
-    training, spent, rows = Training(workload), Counter(), []
+    training, spent, rows, running = Training(workload), Counter(), [], Running()
     with ExitStack() as stack:
-        for part, (owner, name, enclosing) in PARTS.items():
-            stack.enter_context(mock.patch.object(owner, name, timer(getattr(owner, name), spent, part, enclosing)))
+        for part, (owner, name) in PARTS.items():
+            stack.enter_context(mock.patch.object(owner, name, timer(getattr(owner, name), spent, part, running)))
         flush = stack.enter_context(
             watched(training.model, stack.enter_context(tempfile.TemporaryDirectory()), every=1)
         )

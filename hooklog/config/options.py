@@ -11,7 +11,11 @@ from hooklog.errors import ConfigError
 
 Filter = str | type | Callable[[str, Any], bool]
 
-RECORDS = ("activations", "gradients", "inputs", "gradient_histograms", "weights", "updates", "attention", "routing")
+# The probes declare these. Importing them would load numpy before a launched script has set its number of threads.
+RECORDS = (
+    *("activations", "gradients", "inputs", "gradient_histograms", "weights", "updates"),
+    *("attention", "routing", "precision", "optimizer"),
+)
 TRACKERS = ("wandb", "mlflow")
 MAX_FILTERS = 20_000
 
@@ -43,7 +47,8 @@ class Config:
     """Leave out these modules and all inside them. It wins over `include`."""
 
     record: str | Sequence[str] = ("activations", "gradients")
-    """Any of activations, gradients, inputs, gradient_histograms, weights and updates."""
+    """Any of activations, gradients, inputs, gradient_histograms, weights, updates, attention, routing, precision
+    and optimizer."""
 
     histogram_values: int | None = 8192
     """Values drawn for each histogram; None uses them all."""
@@ -62,6 +67,15 @@ class Config:
 
     flight_recorder: int = 0
     """Keep a cheap per-layer record of this many latest steps, sampled or not."""
+
+    check: bool = False
+    """Sample the first 20 steps, and run experiments on a real batch. They wait for the device."""
+
+    keep_bad_steps: bool = False
+    """Save the batch of a step whose loss is non-finite or spikes. This stores your data."""
+
+    stop_on_bad_step: bool = False
+    """Also raise `BadStepError` before that step's update. This waits for the device once a step."""
 
     enabled: bool = True
     """False, or HOOKLOG_DISABLE=1 in the environment, gives a watcher that does nothing."""
@@ -117,6 +131,9 @@ class Options(TypedDict, total=False):
     prefix: str
     diagnose: bool | Mapping[str, float | str | Sequence[str]]
     flight_recorder: int
+    check: bool
+    keep_bad_steps: bool
+    stop_on_bad_step: bool
     enabled: bool
     strict: bool
     trackers: str | Sequence[str]
@@ -210,6 +227,9 @@ _CHECKS: dict[str, checks.Check] = {
     "prefix": _prefix,
     "diagnose": _diagnose,
     "flight_recorder": checks.whole(0, 100_000),
+    "check": checks.flag,
+    "keep_bad_steps": checks.flag,
+    "stop_on_bad_step": checks.flag,
     "enabled": checks.flag,
     "strict": checks.flag,
     "trackers": _trackers,

@@ -40,7 +40,7 @@ static int run(Work work, Job *job) {
 
 /* A reader of one tensor. */
 
-static PyObject *tensor_type, *parameter_type, *float32, *strided, *make_summary;
+static PyObject *tensor_type, *parameter_type, *float32, *strided;
 
 enum { IS_CPU, DTYPE, LAYOUT, IS_NESTED, IS_CONTIGUOUS, IS_NEG, DATA_PTR, STORAGE_OFFSET, SHAPE, NAMES };
 static PyObject *names[NAMES];
@@ -61,22 +61,28 @@ static PyObject *reader_norm(Reader *self, PyObject *unused) {
     return Py_BuildValue("[d]", sqrt(total));
 }
 
+/* `PACKED_HEAD` in hooklog/stats/readings.py reads this. */
+typedef struct {
+    int64_t size, nonfinite, poisoned;
+    double low, high, mean, std, zeros;
+} Head;
+
 static PyObject *summarize(Job job) {
-    PyObject *draw = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(job.drawn * sizeof(float)));
-    if (!draw) return NULL;
-    job.draw = (float *)PyBytes_AS_STRING(draw);
+    PyObject *packed = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(sizeof(Head) + job.drawn * sizeof(float)));
+    if (!packed) return NULL;
+    job.draw = (float *)(PyBytes_AS_STRING(packed) + sizeof(Head));
     if (!run(describe_blocks, &job)) {
-        Py_DECREF(draw);
+        Py_DECREF(packed);
         return NULL;
     }
     Figures all = job.blocks[0];
     for (int64_t block = 1; block < count_blocks(&job); block++) all = joined(all, job.blocks[block]);
     PyMem_Free(job.blocks);
-    double std = all.finite ? sqrt(fmax(all.spread, 0) / all.finite) : NAN;
+    double std = all.finite ? sqrt(fmax(all.spread, 0) / all.finite) : NAN, zeros = share_of_zeros(job.draw, job.drawn);
     if (!all.finite) all.low = all.high = all.mean = NAN;
-    return PyObject_CallFunction(make_summary, "LNddddLOd", (long long)job.size, draw, all.low, all.high, all.mean, std,
-                                 (long long)(job.size - all.finite), all.poisoned ? Py_True : Py_False,
-                                 share_of_zeros(job.draw, job.drawn));
+    Head head = {job.size, job.size - all.finite, all.poisoned, all.low, all.high, all.mean, std, zeros};
+    memcpy(PyBytes_AS_STRING(packed), &head, sizeof head);
+    return Py_BuildValue("[N]", packed);
 }
 
 static PyObject *reader_values(Reader *self, PyObject *unused) {
@@ -198,9 +204,7 @@ static PyObject *reader(PyObject *module, PyObject *const *given, Py_ssize_t cou
 
 static PyObject *set_up(PyObject *module, PyObject *arguments) {
     unsigned long long address;
-    if (!PyArg_ParseTuple(arguments, "OOOOOK", &tensor_type, &parameter_type, &float32, &strided, &make_summary,
-                          &address))
-        return NULL;
+    if (!PyArg_ParseTuple(arguments, "OOOOK", &tensor_type, &parameter_type, &float32, &strided, &address)) return NULL;
     Py_INCREF(arguments); /* which keeps them all alive */
     parallel_for = (ParallelFor)(uintptr_t)address;
     Py_RETURN_NONE;

@@ -26,6 +26,15 @@
 #define VECTORISED
 #endif
 
+/* Asks for the 2 * LANES values that lie two pages on, since the processor's own prefetching stops at a page's end. An
+ * address past the tensor does no harm. */
+static inline void fetch_ahead(const float *values) {
+#ifdef __GNUC__
+    __builtin_prefetch((const void *)((uintptr_t)values + 8192));
+    __builtin_prefetch((const void *)((uintptr_t)values + 8192 + LANES * sizeof(float)));
+#endif
+}
+
 /* Of the finite values alone. `spread` is the sum of their squared distances from the mean. */
 typedef struct {
     double low, high, mean, spread;
@@ -52,8 +61,10 @@ static int64_t count_blocks(const Job *job) { return (job->size + BLOCK - 1) / B
 VECTORISED static double sum_of_squares(const float *values, int64_t size) {
     double lanes[2 * LANES] = {0}, total = 0;
     int64_t at = 0;
-    for (; at + 2 * LANES <= size; at += 2 * LANES)
+    for (; at + 2 * LANES <= size; at += 2 * LANES) {
+        fetch_ahead(values + at);
         for (int lane = 0; lane < 2 * LANES; lane++) lanes[lane] += (double)values[at + lane] * values[at + lane];
+    }
     for (; at < size; at++) total += (double)values[at] * values[at];
     for (int lane = 0; lane < 2 * LANES; lane++) total += lanes[lane];
     return total;
@@ -147,7 +158,8 @@ VECTORISED static int describe_quickly(const float *values, int64_t size, Figure
     for (const float *strip = values; strip < values + size; strip += STRIP) {
         float own_sums[LANES] = {0}, own_squares[LANES] = {0};
 #pragma GCC unroll 1
-        for (const float *row = strip; row < strip + STRIP; row += 2 * LANES)
+        for (const float *row = strip; row < strip + STRIP; row += 2 * LANES) {
+            fetch_ahead(row);
 #pragma GCC unroll 1
             for (int lane = 0; lane < LANES; lane++) {
                 /* Two at a time, which halves each chain of additions. */
@@ -158,6 +170,7 @@ VECTORISED static int describe_quickly(const float *values, int64_t size, Figure
                 own_sums[lane] += a + b;
                 own_squares[lane] += a * a + b * b;
             }
+        }
 #pragma GCC unroll 1
         for (int lane = 0; lane < LANES; lane++) sums[lane] += own_sums[lane], squares[lane] += own_squares[lane];
     }

@@ -3,7 +3,7 @@ from collections.abc import Callable
 import torch
 
 from hooklog.stats.readings import Reader
-from hooklog.stats.summary import Array, Summary
+from hooklog.stats.summary import Array
 
 def reader(most: int, places_of: Callable[[int], Array], tensor: torch.Tensor, /) -> Reader | None:
     """None unless the tensor is a plain, contiguous float32 one on the CPU, and not empty.
@@ -16,7 +16,6 @@ def set_up(
     parameter_type: type,
     float32: torch.dtype,
     strided: torch.layout,
-    summary: Callable[[int, bytes, float, float, float, float, int, bool, float], list[Summary]],
     address_of_parallel_for: int,
     /,
 ) -> None:

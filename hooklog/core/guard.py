@@ -11,7 +11,10 @@ from hooklog.problems import Problems
 
 
 class Guard:
-    """Keeps hooklog's failures from the loop, and its tensor operations from the loop's modes."""
+    """Keeps hooklog's failures from the loop, and its tensor operations from the loop's modes and CUDA graphs."""
+
+    interruptions = 0
+    """How often Ctrl-C has landed in hooklog's own code, where it may leave a sample half updated."""
 
     def __init__(self, problems: Problems) -> None:
         self.problems = problems
@@ -23,9 +26,9 @@ class Guard:
 
     @internals.never_compiled
     def run(self, doing: str, work: Callable[..., Any], *arguments: Any) -> Any:
-        started = perf_counter()
+        started = perf_counter() - self.seconds  # so that a run inside another is not counted twice
         try:
-            if self.is_shut:
+            if self.is_shut or (internals.HAS_CUDA and internals.is_capturing()):
                 return None
             if internals.dispatch_modes():
                 # Selective checkpointing would replay one of our ops as the model's own, and corrupt gradients.
@@ -37,8 +40,11 @@ class Guard:
             return work(*arguments)
         except Exception as error:
             self.problems.fail_now(doing, error)
+        except BaseException:
+            Guard.interruptions += 1
+            raise
         finally:
-            self.seconds += perf_counter() - started
+            self.seconds = perf_counter() - started
             if self._postponed is not None and self._depth() == 1:
                 postponed, self._postponed, self._may_postpone = self._postponed, None, False
                 postponed()
@@ -46,18 +52,15 @@ class Guard:
     def postpone(self, work: Callable[[], None]) -> bool:
         """If a signal handler or the collector has interrupted `run` on this thread, do `work` once that ends.
 
-        It serves for closing, so only once.
+        Only closing is postponed, so this happens once.
         """
         if is_interrupted := self._may_postpone and self._depth() > 0:
             self._postponed = work
         return is_interrupted
 
     def _depth(self) -> int:
-        depth, frame = 0, sys._getframe().f_back
-        while frame is not None:
-            depth += frame.f_code is _RUN and frame.f_locals.get("self") is self
-            frame = frame.f_back
-        return depth
+        frames = internals.frames_from(sys._getframe())
+        return sum(frame.f_code is _RUN and frame.f_locals.get("self") is self for frame in frames)
 
 
 _RUN = inspect.unwrap(Guard.run).__code__

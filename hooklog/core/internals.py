@@ -9,10 +9,10 @@ import ctypes
 import functools
 import importlib
 import sys
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from operator import attrgetter, methodcaller
-from types import FunctionType
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
+from types import FrameType, FunctionType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -24,49 +24,24 @@ MISSING: dict[str, str] = {}
 
 
 def find(path: str, loses: str, stand_in: Any = None) -> Any:
+    """`path` is `module:attribute`, or a module alone."""
     module, _, attributes = path.partition(":")
     try:
         found = importlib.import_module(module)
-        for attribute in attributes.split("."):
-            found = getattr(found, attribute)
+        return attrgetter(attributes)(found) if attributes else found
     except (ImportError, AttributeError):
         MISSING[path.replace(":", ".")] = loses
         return stand_in
-    return found
-
-
-class Patch:
-    """Our own function in place of one of PyTorch's, for a while. It calls `stock`, which stays valid afterwards."""
-
-    def __init__(self, path: str, loses: str, replacement: Any) -> None:
-        module, _, attributes = path.partition(":")
-        owner, _, self._name = attributes.rpartition(".")
-        self.stock: Any = find(path, loses)
-        self._owner = self.stock and (find(f"{module}:{owner}", loses) if owner else sys.modules[module])
-        self._replacement, self._is_applied = replacement, False
-
-    def apply(self) -> None:
-        if self._owner and not self._is_applied:
-            self.stock, self._is_applied = getattr(self._owner, self._name), True
-            setattr(self._owner, self._name, self._replacement)
-
-    def undo(self) -> None:
-        # Another library may have wrapped ours since. Ours then stays, and passes calls through.
-        if self._is_applied and getattr(self._owner, self._name) is self._replacement:
-            self._is_applied = False
-            setattr(self._owner, self._name, self.stock)
 
 
 # Autograd.
 
-_NO_GRADIENTS = "gradients are not recorded"
+_NO_GRADIENTS = "the loss and gradients are not recorded"
 backward_id: Callable[[], int] = find("torch._C:_current_graph_task_id", _NO_GRADIENTS, lambda: -1)
 """The backward that this thread is running, or -1."""
 _queue_callback = find("torch.autograd:Variable._execution_engine.queue_callback", _NO_GRADIENTS)
 SEES_BACKWARD = _NO_GRADIENTS not in MISSING.values()
 
-RUN_BACKWARD = "torch.autograd:_engine_run_backward"
-"""Both `backward` and `autograd.grad` go through it. Its keyword `accumulate_grad` tells them apart."""
 
 _forward_ad_enabled = find(
     "torch._C:_is_fwd_grad_enabled",
@@ -78,7 +53,7 @@ _forward_ad_enabled = find(
 def after_backward(callback: Callable[[], None]) -> None:
     """Call back when this backward ends: after DDP and FSDP have reduced, before the user can clip."""
 
-    # They reduce in callbacks of their own, which may be queued after this one. A second round follows them all.
+    # DDP and FSDP reduce in callbacks that may be queued after this one. A second round follows them all.
     @never_compiled
     def requeue() -> None:
         _queue_callback(callback)
@@ -87,23 +62,30 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def in_reentrant_checkpoint() -> bool:
-    """Its first forward runs without gradients, as validation does, but also without forward-mode AD."""
+    """A reentrant checkpoint's first forward has no gradients, like validation, but no forward-mode AD either."""
     return not _forward_ad_enabled() and not torch.is_inference_mode_enabled()
 
 
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 
 
-node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
-"""Nodes of the graph are numbered as they are made."""
+def compiles_autograd() -> bool:
+    """Compiled autograd traces every hook that a backward would run."""
+    return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)
 
 
 def node_shape(node: Any, output: int) -> tuple[int, ...]:
     """The shape of a tensor that this node's forward made. Empty where it is not known."""
     try:
         return tuple(node._input_metadata[output].shape)
-    except (AttributeError, RuntimeError):
+    except (AttributeError, RuntimeError, TypeError):  # a nested tensor has no shape of plain ints
         return ()
+
+
+def slice_start(node: Any) -> int:
+    """Where the slice that this node's forward took begins. 0 where it is not known."""
+    start = getattr(node, "_saved_start", 0)
+    return start if isinstance(start, int) else 0
 
 
 def is_registered_op(function: Any) -> bool:
@@ -112,37 +94,40 @@ def is_registered_op(function: Any) -> bool:
 
 def version_of(tensor: Tensor) -> int:
     """Goes up with every in-place change. A tensor made under `inference_mode` keeps no count."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
 
 
-def gradient_marks(slots: Sequence[Any]) -> list[tuple[int, int] | None]:
-    """The id and version of the gradient of the parameter in each slot. This may run at every step."""
-    gradients = [slot.module()._parameters[slot.attribute].grad for slot in slots]
-    return [None if grad is None else (id(grad), grad._version) for grad in gradients]
-
-
-def hook_leaf(leaf: Tensor, key: int, hook: Callable[[Tensor], None]) -> bool:
-    """`Tensor.register_hook` at a fraction of the cost. False where it may never fire.
+def hook_leaves(leaves: Mapping[str, Tensor], key: int, hook_for: Callable[[str], Any]) -> set[str]:
+    """`Tensor.register_hook` at a fraction of the cost. The names that come back are those whose hook may never fire.
 
     `swap_tensors` leaves a table of hooks that autograd no longer reads, and nothing tells it from a live one.
     """
-    hooks = leaf._backward_hooks
-    if hooks is None:
-        leaf._backward_hooks = _OwnHooks({key: hook})
-        return True
-    hooks[key] = hook
-    return type(hooks) is _OwnHooks
+    doubtful = set()
+    for name, leaf in leaves.items():
+        if (hooks := leaf._backward_hooks) is None:
+            hooks = leaf._backward_hooks = _OwnHooks()
+        elif type(hooks) is not _OwnHooks:
+            doubtful.add(name)
+        hooks[key] = hook_for(name)
+    return doubtful
 
 
-class _OwnHooks(OrderedDict[int, Any]):
+class _OwnHooks(dict[int, Any]):
     """A table that hooklog has just made."""
 
+    __slots__ = ()
 
-def unhook_leaf(leaf: Tensor, key: int) -> None:
-    hooks = leaf._backward_hooks
-    # An empty dict would still cost every later backward a trip into Python.
-    if hooks is not None and hooks.pop(key, None) is not None and not hooks and type(hooks) is _OwnHooks:
-        leaf._backward_hooks = None
+
+def unhook_leaves(leaves: Iterable[Tensor], key: int, drops_tables: bool) -> None:
+    """An empty table still costs each backward a trip into Python. Dropping it under a running one would crash."""
+    for leaf in leaves:
+        if (hooks := leaf._backward_hooks) is not None:
+            hooks.pop(key, None)
+            if drops_tables and not hooks and type(hooks) is _OwnHooks:
+                leaf._backward_hooks = None
 
 
 # Tracing and transforms.
@@ -169,7 +154,9 @@ is_surely: Callable[[Any], bool] = find(
 )
 """Whether a condition on sizes holds, with no guard added where they are symbolic."""
 _FakeTensor = find("torch._subclasses.fake_tensor:FakeTensor", "fake tensors may cause warnings", ())
-_HAS_CUDA: bool = torch.backends.cuda.is_built()
+HAS_CUDA: bool = torch.backends.cuda.is_built()
+_is_compiling = torch.compiler.is_compiling
+_PIPELINE, _SHAPE_INFERENCE = "torch.distributed.pipelining.stage", ("_shape_inference", "_forward_metadata_inference")
 
 
 def set_function_modes(modes: Sequence[Any]) -> None:
@@ -181,17 +168,56 @@ def set_function_modes(modes: Sequence[Any]) -> None:
 
 def is_capturing() -> bool:
     """While a CUDA graph is captured nothing runs, and polling an event would abort the capture."""
-    return _HAS_CUDA and bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    return HAS_CUDA and bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def is_transformed() -> bool:
-    """Under `vmap` or `torch.func`, or in a capture, a tensor is no step's value."""
-    return _transform() is not None or (_HAS_CUDA and is_capturing())
+    """Under `vmap` or `torch.func`, a tensor is no step's value."""
+    return _transform() is not None
+
+
+class _Aside(threading.local):
+    """Tells whether this thread's module calls are hooklog's own, which no watcher records."""
+
+    is_on = False
+    """This thread runs the model for hooklog's own ends, and no watcher is to take notice."""
+
+
+aside = _Aside()
+DispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode", "check=True runs no experiment", object)
+
+
+def operands_of(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[tuple[Any, bool]]:
+    """What a dispatched operator is given, each with whether the operator writes to it."""
+    declared = getattr(getattr(operator, "_schema", None), "arguments", ())
+    for at, argument in enumerate(declared):
+        value = args[at] if at < len(args) else kwargs.get(argument.name)
+        for member in value if isinstance(value, list | tuple) else [value]:
+            yield member, argument.alias_info is not None and argument.alias_info.is_write
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
 
 
 def is_tracing() -> bool:
-    """Nor is it under `jit.trace` or `export`."""
-    return is_transformed() or bool(_jit_trace()) or torch.compiler.is_compiling()
+    """Whether a tensor is no step's value: under a transform, a trace, a pipeline's shape inference or `aside`."""
+    if _transform() is not None or _jit_trace() or _is_compiling() or aside.is_on:
+        return True
+    return _PIPELINE in sys.modules and any(
+        frame.f_code.co_name in _SHAPE_INFERENCE and frame.f_globals.get("__name__") == _PIPELINE
+        for frame in frames_from(sys._getframe())
+    )
+
+
+tracing_context = find("torch._guards:TracingContext.try_get", "compiling a loss may cause warnings", lambda: None)
+"""Not None while this thread compiles a graph. torch 2.6 does not count a backend's work as compiling."""
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def is_fake(tensor: Tensor) -> bool:
@@ -246,11 +272,49 @@ def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     return _as_dict(module._buffers)
 
 
-def contents_of(module: nn.Module) -> list[object]:
-    return [*module._modules.values(), *module._parameters.values()]
+def outlines_of(references: Iterable[Callable[[], nn.Module | None]]) -> list[int]:
+    """The ids of each module's class, children and parameters, all in one list that any change to them changes."""
+    parts: list[object] = []
+    for reference in references:
+        if (module := reference()) is not None:
+            parts += (type(module), *module._modules.values(), *module._parameters.values())
+    return list(map(id, parts))
 
 
-parameter_table: Callable[[nn.Module], Any] = attrgetter("_parameters")
+def parameter_of(module: nn.Module, name: str) -> nn.Parameter | None:
+    """Not by indexing the table: DeepSpeed ZeRO-3 answers that by gathering the parameter from all ranks."""
+    table = module._parameters
+    return dict.get(table, name) if isinstance(table, dict) else _as_dict(table).get(name)
+
+
+def parameter_in(slot: Any) -> nn.Parameter | None:
+    """`parameter_of` for a slot, which has a weak reference to a `module` and an `attribute`."""
+    try:
+        return dict.get(slot.module()._parameters, slot.attribute)
+    except (AttributeError, TypeError):
+        return None if (module := slot.module()) is None else parameter_of(module, slot.attribute)
+
+
+def parameters_in(slots: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The slots' parameters. A sample needs them all several times, and a call for each would be most of the cost."""
+    try:
+        get = dict.get
+        return {
+            name: found
+            for name, slot in slots.items()
+            if (found := get(slot.module()._parameters, slot.attribute)) is not None
+        }
+    except (AttributeError, TypeError):
+        return {name: found for name, slot in slots.items() if (found := parameter_in(slot)) is not None}
+
+
+def gradient_marks(slots: Iterable[Any]) -> list[tuple[int, int] | None]:
+    """The id and version of each slot's gradient, as cheaply as can be. It raises for anything out of the ordinary."""
+    marks: list[tuple[int, int] | None] = []
+    for slot in slots:
+        parameter: Any = dict.get(slot.module()._parameters, slot.attribute)
+        marks.append(None if (gradient := parameter.grad) is None else (id(gradient), gradient._version))
+    return marks
 
 
 def _as_dict(table: Any) -> dict[str, Any]:
@@ -270,14 +334,13 @@ def has_backward_hooks(module: nn.Module) -> bool:
 # Optimizers and GradScaler.
 
 
-def optimizer_steps_on_stack() -> int:
-    """How many `Optimizer.step` calls this thread is inside, by the frames of the wrapper that runs hooks."""
-    count, frame = 0, sys._getframe().f_back
-    while frame is not None:
-        code = frame.f_code
-        count += "_global_optimizer_post_hooks" in code.co_names and code.co_filename.endswith("optimizer.py")
-        frame = frame.f_back
-    return count
+def optimizer_steps_on_stack(on_any_thread: bool = False) -> int:
+    """How many `Optimizer.step` calls are under way, by the frames of the wrapper that runs hooks."""
+    tops = sys._current_frames().values() if on_any_thread else [sys._getframe()]
+    codes = (frame.f_code for top in tops for frame in frames_from(top))
+    return sum(
+        "_global_optimizer_post_hooks" in code.co_names and code.co_filename.endswith("optimizer.py") for code in codes
+    )
 
 
 def parameter_ids(*optimizers: Any) -> set[int]:
@@ -286,7 +349,7 @@ def parameter_ids(*optimizers: Any) -> set[int]:
 
 
 def state_names(optimizer: Any) -> Iterable[object]:
-    """Those of the buffers that it keeps for a parameter."""
+    """The names of the buffers that an optimizer keeps for a parameter."""
     first = next(iter(getattr(optimizer, "state", {}).values()), ())
     return first if isinstance(first, dict) else ()
 
@@ -304,16 +367,27 @@ def loss_scale(scaler: Any) -> Tensor | None:
 
 
 def found_inf(scaler: Any, optimizer: object) -> list[Tensor]:
-    states = getattr(scaler, "_per_optimizer_states", {})
+    states = scaler_states(scaler)
     return list(states[id(optimizer)]["found_inf_per_device"].values()) if id(optimizer) in states else []
+
+
+def scaler_states(scaler: Any) -> dict[int, dict[str, Any]]:
+    """By optimizer id, how far each has come in this step. `update()` starts a new table."""
+    return getattr(scaler, "_per_optimizer_states", {})
 
 
 # Frames that Dynamo must leave alone.
 
+DYNAMO, INDUCTOR = "torch._dynamo", "torch._inductor"
 NO_COMPILE = "layers inside torch.compile are not recorded"
 _eval_frame = find("torch._C:_dynamo.eval_frame", NO_COMPILE)
-_set_strategy = getattr(_eval_frame, "set_code_exec_strategy", None)
-_skip_code = None if _set_strategy else find("torch._C:_dynamo.eval_frame.skip_code", NO_COMPILE)
+_skip_code = getattr(_eval_frame, "skip_code", None) if torch.__version__ < "2.7" else None
+"""torch 2.6 has this in place of strategies."""
+_strategy_parts = [
+    find(f"torch._C:_dynamo.eval_frame.{name}", NO_COMPILE)
+    for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP", "_FrameAction.DEFAULT")
+    if _skip_code is None
+]
 
 
 def never_compiled(function: Function) -> Function:
@@ -343,11 +417,14 @@ def transparent_to_dynamo(function: Function) -> Function:
 
 
 def _skip(function: Function, callees: str) -> Function:
-    if _set_strategy is not None and isinstance(function, FunctionType):
-        actions = _eval_frame._FrameAction
-        _set_strategy(function.__code__, _eval_frame._FrameExecStrategy(actions.SKIP, getattr(actions, callees)))
-    elif _skip_code is not None and isinstance(function, FunctionType):
+    if isinstance(function, FunctionType) and _skip_code is not None:
         _skip_code(function.__code__)
+    elif isinstance(function, FunctionType) and not any(part is None for part in _strategy_parts):
+        set_strategy, strategy, skip, default = _strategy_parts
+        try:
+            set_strategy(function.__code__, strategy(skip, skip if callees == "SKIP" else default))
+        except TypeError:
+            MISSING["torch._C._dynamo.eval_frame.set_code_exec_strategy"] = NO_COMPILE
     return function
 
 
@@ -371,6 +448,10 @@ def loaded_class(module: str, name: str) -> Any:
     return getattr(sys.modules.get(module), name, ())
 
 
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    return isinstance(module, loaded_class("torch._dynamo.eval_frame", "OptimizedModule"))
+
+
 def local_shard(dtensor: Any) -> Tensor:
     return dtensor._local_tensor  # type: ignore[no-any-return]
 
@@ -385,12 +466,18 @@ FLAT_PARAMETER = "_flat_param"
 """Where FSDP1 keeps all the parameters inside a module, joined."""
 
 
-def hidden_by(parameter: Tensor) -> str | None:
-    """The library that holds this parameter or its gradient in pieces that cannot be told from the whole."""
-    marks = vars(parameter)
-    if "_fsdp_flattened" in marks or "_is_flat_param" in marks:
-        return "FSDP1"
-    return "DeepSpeed" if "ds_id" in marks or "_hp_mapping" in marks else None
+_HIDING_MARKS = {
+    "_fsdp_flattened": "FSDP1",
+    "_is_flat_param": "FSDP1",
+    "ds_id": "DeepSpeed",
+    "_hp_mapping": "DeepSpeed",
+}
+
+
+def hidden_by(*parameters: Tensor) -> str | None:
+    """The library that holds any of these parameters, or its gradient, in pieces that cannot be told from the whole."""
+    marks = set().union(*map(vars, parameters))
+    return next((library for mark, library in _HIDING_MARKS.items() if mark in marks), None)
 
 
 def wrapped_optimizers(optimizer: object) -> Iterator[object]:

@@ -10,6 +10,8 @@ from hooklog.demo.network import Network
 
 
 class Fault(NamedTuple):
+    """A way to break the demo's network, with the sentence that announces it."""
+
     story: str
     plant: Callable[[Network], object]
     """Runs between two steps, with gradients off."""

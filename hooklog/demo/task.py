@@ -17,6 +17,8 @@ AnyNetwork = TypeVar("AnyNetwork", bound=Network)
 
 
 class Task:
+    """The demo's data, network and fault, which the plain loop and the Trainer share."""
+
     network: Network
 
     def __init__(self, steps: int, fault: str | None, folder: str) -> None:

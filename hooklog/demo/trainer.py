@@ -21,6 +21,8 @@ else:
 
 
 class Classifier(Network, lightning.LightningModule):
+    """The demo's network as a LightningModule."""
+
     task: Task
 
     def training_step(self, batch: tuple[Tensor, Tensor], index: int) -> Tensor:

@@ -11,6 +11,8 @@ _CHANGE = 10
 
 
 class AttentionCollapse:
+    """Holds each attention's greatest logit and its entropy against those of its first sample."""
+
     def __init__(self, limits: Thresholds) -> None:
         self._limit = limits.attention_logit
         self._first: dict[str, tuple[int, float, float]] = {}

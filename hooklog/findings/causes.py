@@ -6,7 +6,7 @@ from hooklog.findings.trace import Symptom
 from hooklog.problems import listed
 
 _FORWARD = {"dead_units", "saturation", "exploding_activation", "collapse"}
-_BACKWARD = {"vanishing_gradient", "exploding_gradient", "no_gradient"}
+_BACKWARD = {"vanishing_gradient", "exploding_gradient", "no_gradient", "stalled"}
 _CAN_CAUSE = {
     "exploding_activation": _FORWARD | _BACKWARD,
     "exploding_gradient": _FORWARD | _BACKWARD,
@@ -15,11 +15,11 @@ _CAN_CAUSE = {
     "vanishing_gradient": {"vanishing_gradient", "no_gradient"},
     "attention_collapse": {"attention_collapse", "collapse", "vanishing_gradient", "exploding_gradient"},
     "router_collapse": {"router_collapse"},
-    "no_gradient": {"vanishing_gradient", "no_gradient"},
+    "no_gradient": {"vanishing_gradient", "no_gradient", "stalled"},
     "collapse": _FORWARD | _BACKWARD,
 }
 # What a mistake in the loop, the data or the model explains, for as long as it is there.
-_UPSET_ALL = ("stale_gradient", "wrong_loss", "wrong_mode", "input_scale", "collapse", "underflow")
+_UPSET_ALL = ("stale_gradient", "wrong_loss", "wrong_targets", "wrong_mode", "input_scale", "collapse", "underflow")
 _EXPLAINS = {**dict.fromkeys(_UPSET_ALL, _FORWARD | _BACKWARD), "optimizer_reset": _FORWARD | {"exploding_gradient"}}
 
 # For this many samples after a finding, all that it can cause is taken for its echo.
@@ -33,6 +33,8 @@ _Key = tuple[str, str]
 
 
 class Causes:
+    """Remembers which troubles are under way, and what each of them explains."""
+
     def __init__(self) -> None:
         self._sample = 0
         self._reported_at: dict[str, int] = {}
@@ -42,7 +44,8 @@ class Causes:
         self._standing: set[str] = set()
         self._upset_layers: set[str] = set()
         self._explained: set[_Key] = set()
-        self._unconfirmed: dict[_Key, int] = {}
+        self._unconfirmed: dict[_Key, Symptom] = {}
+        """As the last sample showed them."""
 
     def adopt(self, kind: str, layer: str, step: int) -> bool:
         """Take in a finding made elsewhere. False if its cause has been reported already."""
@@ -55,9 +58,9 @@ class Causes:
     def new_among(self, symptoms: Sequence[Symptom], step: int, mistakes: Sequence[Symptom]) -> list[Symptom]:
         self._sample += 1
         self._forget_what_is_over(step)
-        # A reset is over, where the others go on.
+        # An optimizer's reset upsets the next steps only. The other mistakes are made anew at each step.
         standing = (m for m in mistakes if m.kind != "optimizer_reset" or step - (m.since or 0) <= _CALM_STEPS)
-        self._standing = {kind for mistake in standing for kind in _EXPLAINS.get(mistake.kind, ())}
+        self._standing = {kind for mistake in standing if mistake.upsets for kind in _EXPLAINS.get(mistake.kind, ())}
         for symptom in symptoms:
             if _key(symptom) in self._explained:
                 self._explain(symptom, step)
@@ -71,11 +74,11 @@ class Causes:
             if not self._follows(symptom):
                 # A layer that changed at the same moment as a plainly sick one needs no second look.
                 if symptom.tentative and key not in waiting and not (symptom.sudden and symptom.kind in firm):
-                    self._unconfirmed[key] = step
+                    self._unconfirmed[key] = symptom._replace(since=step)
                     continue
                 self._reported_at[symptom.kind] = self._sample
-                message = symptom.message + self._elsewhere(symptom, symptoms)
-                new.append(symptom._replace(message=message, since=waiting.get(key, symptom.since)))
+                first = waiting.get(key, symptom)
+                new.append(first._replace(message=first.message + self._elsewhere(symptom, symptoms)))
             self._explain(symptom, step)
         return new
 

@@ -1,5 +1,6 @@
 """Most of a layer's features or channels are off for a whole step."""
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from itertools import filterfalse
@@ -20,23 +21,44 @@ _LEAST_VALUES_IF_ALL_ARE_OFF = 64
 _SELDOM = 0.35
 # A share that takes longer than this to rise by a leap's worth is creeping, as it does in healthy learning.
 _STEPS_OF_A_RISE = 200
+# In this many first steps a model learns the commonest answer, and switches off many units that later come back.
+_FIRST_STEPS = 50
+# Shares are kept at this many even intervals over those steps.
+_INTERVALS_OF_A_RISE = 4
+# A leap counts while this many times more units are on than the threshold leaves.
+_MORE_ON_AFTER_A_LEAP = 4 / 3
+# No sparse code leaves this share of units off for a whole batch.
+_ALL_BUT_ALL = 0.99
+# Where live units fire less often than this, as in T5, silence in one batch is a sparse code. The lower rate holds
+# where the share has risen, or for a smooth activation.
+_SPARSE, _VERY_SPARSE = 0.2, 0.05
+# A unit that is expected to fire this many times in a step is silent by chance in one step of twenty.
+_LEAST_FIRINGS = 3
+# Units that fire this often once they are on hardly depend on the example.
+_ALWAYS = 0.8
+# Chance takes a share this many standard deviations from its mean about once in a thousand times.
+_DEVIATIONS = 3
+# Units have had their turn after this many earlier samples.
+_TURNS = 3
 
 
 class DeadUnits:
+    """Tells units that have died from a sparse code, from chance, and from the slow thinning of healthy learning."""
+
     def __init__(self, limits: Thresholds) -> None:
         self._limits = limits
-        self._least = 1 - (1 - limits.dead_units) * 4 / 3
-        """A leap counts while this share is off, which leaves a third more units on than the threshold does."""
+        self._least = 1 - (1 - limits.dead_units) * _MORE_ON_AFTER_A_LEAP
+        """A leap counts while this share is off."""
         self._most = (1 + limits.dead_units) / 2
-        """A share that creeps up counts from here, which leaves half as many units on."""
-        self._past: deque[tuple[int, dict[str, float]]] = deque(maxlen=5)
+        """A share that creeps up, or rises in the first steps, counts from here, which leaves half as many units on."""
+        self._past: deque[tuple[int, dict[str, float]]] = deque(maxlen=_INTERVALS_OF_A_RISE + 1)
         """Shares by step, far enough apart to reach back over the steps of a rise."""
         self._first: dict[str, tuple[float, int]] = {}
         self._previous: dict[str, float] = {}
         self._previous_step = 0
         self._leapt: set[str] = set()
         """Mostly off since one leap. Learning switches units off too, but slowly, or in its first steps."""
-        self._units_on: deque[dict[str, Array]] = deque(maxlen=3)
+        self._units_on: deque[dict[str, Array]] = deque(maxlen=_TURNS)
         """In the latest samples, of the layers that were mostly off."""
 
     def __call__(self, trace: Trace) -> Iterator[Symptom]:
@@ -51,7 +73,7 @@ class DeadUnits:
             self._first[name] = (shares[name], trace.step)
         self._previous, self._previous_step = shares, trace.step
         self._units_on.append(quiet)
-        if not self._past or trace.step - self._past[-1][0] >= _STEPS_OF_A_RISE / 4:
+        if not self._past or trace.step - self._past[-1][0] >= _STEPS_OF_A_RISE / _INTERVALS_OF_A_RISE:
             self._past.append((trace.step, shares))
 
     def _is_sudden(self, name: str, share: float) -> bool:
@@ -67,12 +89,18 @@ class DeadUnits:
         earlier = next((shares for step, shares in reversed(self._past) if now - step >= _STEPS_OF_A_RISE), {})
         return name in earlier and share - earlier[name] < self._limits.dead_units_rise
 
+    def _has_risen_at_the_start(self, name: str, now: int) -> bool:
+        first, step = self._first.get(name, (1.0, now))
+        return first < self._limits.dead_units and now - step < _FIRST_STEPS
+
     def _is_dead(self, trace: Trace, row: LayerRow) -> bool:
         share, summary = trace.dead_units[row.name], row.summary
         has_leapt = row.name in self._leapt
         if summary is None or not (share >= self._limits.dead_units or has_leapt):
             return False
-        if share < self._most and not has_leapt and self._has_crept(row.name, share, trace.step):
+        name, now = row.name, trace.step
+        may_be_learning = self._has_crept(name, share, now) or self._has_risen_at_the_start(name, now)
+        if share < self._most and may_be_learning and not has_leapt:
             return False
         on = trace.report[OUTPUT_UNITS][row.name]
         values_per_unit = summary.size / on.size
@@ -81,18 +109,20 @@ class DeadUnits:
             return False
         if row.layer.role is Role.AFFINE and not _may_feed_a_relu(trace, row):
             return False
-        if share > 0.99:
+        if share > _ALL_BUT_ALL:
             return True
         firing_rate = _firing_rate(trace, row)
-        # Where even the live units seldom fire, as in T5, silence in one batch is a sparse code.
-        has_risen = has_leapt or self._has_risen(row.name, share)
-        least_rate = 0.05 if has_risen or row.layer.role is Role.SMOOTH_RECTIFIER else 0.2
-        if firing_rate < max(least_rate, 3 / values_per_unit):
+        if self._is_a_sparse_code(row, on, share, firing_rate, values_per_unit):
             return False
-        if firing_rate < _SELDOM and self._take_turns(row.name, on):
-            return False
-        # Deep in a young network all examples look alike, and each unit is on or off as by the toss of a coin.
-        return not (firing_rate > 0.8 and share < 0.5 + 1.5 / on.size**0.5 and not has_leapt)
+        return has_leapt or not _is_a_toss_of_coins(share, firing_rate, on.size)
+
+    def _is_a_sparse_code(self, row: LayerRow, on: Array, share: float, firing_rate: float, values: float) -> bool:
+        """`values` is the number that each unit gave in this step."""
+        has_risen = row.name in self._leapt or self._has_risen(row.name, share)
+        least_rate = _VERY_SPARSE if has_risen or row.layer.role is Role.SMOOTH_RECTIFIER else _SPARSE
+        if firing_rate < max(least_rate, _LEAST_FIRINGS / values):
+            return True
+        return firing_rate < _SELDOM and self._take_turns(row.name, on)
 
     def _take_turns(self, name: str, on: Array) -> bool:
         """In a sparse code other units fire in each batch. Dead ones stay the same."""
@@ -107,7 +137,7 @@ class DeadUnits:
         past = "from the first sample" if first is None else f"against {first[0]:.0%} at step {first[1]}"
         state = "never positive and get no gradient" if row.layer.role is Role.AFFINE else "off for the whole step"
         is_sudden = self._is_sudden(row.name, share)
-        may_be_sparse = not is_sudden and share <= 0.99 and _firing_rate(trace, row) < _SELDOM
+        may_be_sparse = not is_sudden and share <= _ALL_BUT_ALL and _firing_rate(trace, row) < _SELDOM
         return Symptom(
             "dead_units",
             trace.name_of(row),
@@ -123,6 +153,12 @@ def _firing_rate(trace: Trace, row: LayerRow) -> float:
     """How often the units that are on fire."""
     assert row.summary is not None
     return np.count_nonzero(row.summary.draw > 0) / row.summary.draw.size / (1 - trace.dead_units[row.name])
+
+
+def _is_a_toss_of_coins(share: float, firing_rate: float, units: int) -> bool:
+    """Deep in a young network all examples look alike, and each unit is on or off for all of them by chance."""
+    mean, deviation = 1 / 2, 1 / 2 / math.sqrt(units)
+    return firing_rate > _ALWAYS and share < mean + _DEVIATIONS * deviation
 
 
 def _may_feed_a_relu(trace: Trace, row: LayerRow) -> bool:

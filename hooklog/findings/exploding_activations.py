@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from hooklog.config import Thresholds
-from hooklog.findings.trace import LayerRow, Recent, Symptom, Trace
-from hooklog.probes.inputs import MODEL_INPUT
+from hooklog.findings.trace import SAMPLES_TO_SETTLE, LayerRow, Recent, Symptom, Trace
+from hooklog.stats.evidence import MODEL_INPUT
 
 KIND = "exploding_activation"
 ADVICE = "Try a lower learning rate, a smaller initialisation or a normalisation layer there."
@@ -16,12 +16,25 @@ ADVICE = "Try a lower learning rate, a smaller initialisation or a normalisation
 _FLOAT16_MAX = 65504.0
 # Small outputs grow many times over in healthy training, so growth counts from these sizes at the least.
 _SETTLED_FLOOR, _FLOOR = 0.1, 1.0
-_SAMPLES_TO_SETTLE = 3
+# Sizes within this factor of one another are alike.
+_ALIKE = 3
+# While the loss's pull is below this share of its first, the model is learning, and outputs may grow this much further.
+_LEARNING, _FURTHER_IF_LEARNING = 0.8, 10
+# Rounding alone changes a constant pull by this share.
+_SAME_PULL = 1e-3
+# The error is within this share of the outputs' size where the targets are small beside them.
+_ALL_ERROR = 0.2
+# This share of an output's values must have grown.
+_BULK = 0.05
+# A mask holds float16's least value, plus a score.
+_MASK = -0.98 * _FLOAT16_MAX
 
 _Found = tuple[LayerRow, str] | None
 
 
 class ExplodingActivations:
+    """Holds each output against its own history, against the layers before it, and against float16's range."""
+
     def __init__(self, limits: Thresholds) -> None:
         self._factor, self._float16_limit = limits.exploding_activation, limits.fp16_limit * _FLOAT16_MAX
         self._recent = Recent()
@@ -61,7 +74,7 @@ class ExplodingActivations:
             # Under a squared error, the first errors are about the targets.
             self._first_pull = trace.pull
             self._target_size = _FLOOR if _is_all_error(trace) else max(_FLOOR, trace.pull / 2)
-        elif math.isclose(trace.pull, self._first_pull, rel_tol=1e-3) and trace.head and trace.head.summary:
+        elif math.isclose(trace.pull, self._first_pull, rel_tol=_SAME_PULL) and trace.head and trace.head.summary:
             # Under an absolute error the pull never changes, and the outputs must be taken on trust.
             self._target_size = max(self._target_size, trace.head.summary.rms)
 
@@ -74,10 +87,10 @@ class ExplodingActivations:
             return None
         rows = [row for row in trace.body if row.name in sizes]
         growths = [sizes[row.name] / self._usual(row) for row in rows]
-        least = max(growths) ** 0.5
+        least = math.sqrt(max(growths))
         first = next(index for index, growth in enumerate(growths) if growth >= least)
         row = rows[first]
-        is_alone = growths[first] >= self._factor / 3 * max([1.0, *growths[:first]])
+        is_alone = growths[first] >= self._factor / _ALIKE * max([1.0, *growths[:first]])
         has_jumped = is_alone and self._has_jumped(trace, row, suspects, sizes)
         if not has_jumped and not self._has_run_away(trace, suspects, sizes):
             return None
@@ -92,15 +105,15 @@ class ExplodingActivations:
     def _has_jumped(self, trace: Trace, row: LayerRow, suspects: list[LayerRow], sizes: dict[str, float]) -> bool:
         """One layer has grown by itself, which learning hardly ever does."""
         history = self._recent.of(row.name)
-        is_settled = len(history) >= _SAMPLES_TO_SETTLE and max(history) < 3 * min(history[-_SAMPLES_TO_SETTLE:])
+        is_settled = len(history) >= SAMPLES_TO_SETTLE and max(history) < _ALIKE * min(history[-SAMPLES_TO_SETTLE:])
         if is_settled and row is not trace.body[-1]:
             return True
         return any(sizes[suspect.name] >= self._factor * self._target_size for suspect in suspects)
 
     def _has_run_away(self, trace: Trace, suspects: list[LayerRow], sizes: dict[str, float]) -> bool:
         """Many layers have grown together. So they do in learning, but then the loss lets go."""
-        is_learning = trace.pull < 0.8 * self._first_pull
-        factor = self._factor * (10 if is_learning else 1)
+        is_learning = trace.pull < _LEARNING * self._first_pull
+        factor = self._factor * (_FURTHER_IF_LEARNING if is_learning else 1)
         return any(_has_grown(row, sizes, max(self._usual(row), self._target_size), factor) for row in suspects)
 
     def _across_depth(self, trace: Trace, large: list[LayerRow], sizes: dict[str, float]) -> _Found:
@@ -119,14 +132,14 @@ class ExplodingActivations:
         # A residual stream may grow a thousandfold, and is normalised before the head.
         if not _has_grown(trace.row(next(reversed(sizes))), sizes, start, self._factor**2):
             return None
-        row = trace.row(next(name for name, size in sizes.items() if size > self._factor**0.5 * start))
+        row = trace.row(next(name for name, size in sizes.items() if size > math.sqrt(self._factor) * start))
         return row, f"From here on, outputs grow with depth from about {start:.3g} to {largest:.3g}. {ADVICE}"
 
     def _near_float16_limit(self, trace: Trace) -> _Found:
         halves = [name for name, output in trace.report.facts.outputs.items() if output.dtype == "float16"]
         for row in map(trace.row, halves):
             if row.summary is not None:
-                is_mask = row.summary.low < -0.98 * _FLOAT16_MAX
+                is_mask = row.summary.low < _MASK
                 peak = row.summary.high if is_mask else row.summary.peak
                 if peak >= self._float16_limit:
                     return row, (
@@ -138,14 +151,14 @@ class ExplodingActivations:
 
 def _is_all_error(trace: Trace) -> bool:
     """The mean squared error is that of the outputs themselves, so the targets are small beside them."""
-    if trace.head is None or trace.head.summary is None:
+    if trace.head is None or trace.head.summary is None or not trace.pull:
         return False
     error = trace.pull * math.sqrt(trace.head.output.shape[-1] if len(trace.head.output.shape) > 1 else 1) / 2
-    return math.isclose(error, trace.head.summary.rms, rel_tol=0.2)
+    return math.isclose(error, trace.head.summary.rms, rel_tol=_ALL_ERROR)
 
 
 def _has_grown(row: LayerRow, sizes: dict[str, float], base: float, factor: float) -> bool:
     """The bulk must have grown too: healthy transformers hold a few values a thousand times the rest."""
     if row.summary is None or sizes[row.name] < factor * base:
         return False
-    return float(np.mean(np.abs(row.summary.draw) >= factor * base / 2)) >= 0.05
+    return float(np.mean(np.abs(row.summary.draw) >= factor * base / 2)) >= _BULK

@@ -5,13 +5,21 @@ from itertools import takewhile
 
 from hooklog.config import Thresholds
 from hooklog.findings.origins import origin_of_change
-from hooklog.findings.trace import LayerRow, Recent, Symptom, Trace
+from hooklog.findings.trace import SAMPLES_TO_SETTLE, LayerRow, Recent, Symptom, Trace, is_normalisation
 
 KIND = "exploding_gradient"
 ADVICE = "Try gradient clipping or a lower learning rate, and check that batch."
 
-_SAMPLES_TO_SETTLE = 3
+# A gradient within this factor of those after it stands out from nothing.
 _LEAST_RISE = 1.5
+# Once a layer's history is known, its gradient need stand only this share of the threshold above later layers'.
+_SHARE_IF_SETTLED = 0.25
+# A gradient that is this many times another stands alone.
+_FAR = 10
+# A parameter's gradient that is within this factor of the largest so far is nothing new.
+_NOTHING_NEW = 3
+# From here up, a factor is written without decimals.
+_ROUND_FROM = 10
 # Half the pull of a batch that a classifier gets all wrong.
 _ORDINARY_PULL = 0.7
 
@@ -22,6 +30,8 @@ def is_loss_spike(pull: float, recent: float, largest: float, factor: float) -> 
 
 
 class ExplodingGradients:
+    """Looks for a leap at the loss, at one layer, through the depth and in one parameter, in that order."""
+
     def __init__(self, limits: Thresholds) -> None:
         self._factor = limits.exploding_gradient
         self._rises, self._pulls, self._parameters = Recent(), Recent(), Recent()
@@ -65,10 +75,12 @@ class ExplodingGradients:
                 layer, place = origin_of_change(trace, row, rise)
                 history = self._rises.of(row.name)
                 past = f"where {max(history):.2g} times was the most lately" if history else "from the first sample"
-                times = f"{rise:,.0f}" if rise >= 10 else f"{rise:.1f}"
+                times = f"{rise:,.0f}" if rise >= _ROUND_FROM else f"{rise:.1f}"
                 message = f"The gradient at {row.name} is {row.gradient:.3g}, {times} times any later layer's"
                 message = f"{message}, {past}. It grows {place}. {ADVICE}"
-                return Symptom(KIND, layer, row.position, message, sudden=bool(history))
+                # A normalisation multiplies the gradient of a token that begins at zero, until an update moves it.
+                may_pass = not history and (fed := trace.consumer_of(row)) is not None and is_normalisation(fed.layer)
+                return Symptom(KIND, layer, row.position, message, tentative=may_pass, sudden=bool(history))
         return None
 
     def _is_unusual(self, trace: Trace, row: LayerRow, rises: dict[str, float]) -> bool:
@@ -78,7 +90,7 @@ class ExplodingGradients:
             if gradient < _LEAST_RISE * self._largest_at_head or rise < self._factor * max(history):
                 return False
             # Faint layers catch up many times over in early training, but together.
-            floor = 0.25 if len(history) >= _SAMPLES_TO_SETTLE else 1.0
+            floor = _SHARE_IF_SETTLED if len(history) >= SAMPLES_TO_SETTLE else 1.0
             return rise >= self._factor * floor or self._rose_alone(row, rises)
         # A normalisation that scales small values up rightly scales their gradient up.
         consumer = trace.consumer_of(row)
@@ -86,11 +98,11 @@ class ExplodingGradients:
         return gradient > 1 and rise >= self._factor * max(1.0, scaled)
 
     def _rose_alone(self, row: LayerRow, rises: dict[str, float]) -> bool:
-        """It had a gradient before, and every later layer's is about as it was."""
+        """Whether the layer had a gradient before, and every later layer's is about as it was."""
         before, later = self._rises.latest, takewhile(lambda name: name != row.name, rises)
-        if row.name != row.layer.name or not before.get(row.name):
+        if not before.get(row.name):
             return False
-        return all(rises[name] <= self._factor / 10 * before.get(name, 0.0) for name in later)
+        return all(rises[name] <= self._factor / _FAR * before.get(name, 0.0) for name in later)
 
     def _across_depth(self, trace: Trace) -> Symptom | None:
         if trace.head is None or not trace.gradients[-1]:
@@ -113,14 +125,14 @@ class ExplodingGradients:
 
     def _in_a_parameter(self, trace: Trace, norm: float) -> Symptom | None:
         """No output's gradient shows a blow-up within the first layer, such as a recurrence's."""
-        if norm <= 3 * self._largest_of_parameters:
+        if norm <= _NOTHING_NEW * self._largest_of_parameters:
             return None
         norms, parameters = trace.parameter_gradients, trace.report.facts.parameters
         name = max(norms, key=norms.__getitem__)
         layer, history = parameters[name].layer, self._parameters.of(name)
         others = max((other for key, other in norms.items() if parameters[key].layer != layer), default=0.0)
         if history:
-            is_unusual = 0 < self._factor * max(history) <= norm and norm >= 10 * others
+            is_unusual = 0 < self._factor * max(history) <= norm and norm >= _FAR * others
             past = f"against at most {max(history):.3g} lately"
         else:
             is_unusual = 0 < self._factor**2 * others <= norm and norm > self._factor**2

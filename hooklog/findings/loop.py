@@ -33,7 +33,7 @@ def wrong_mode(trace: Trace) -> Iterator[Symptom]:
 
 
 def optimizer_reset(trace: Trace) -> Iterator[Symptom]:
-    if (reset := trace.evidence.reset) is not None:
+    if (reset := trace.evidence.reset) is not None and reset.step not in trace.fresh_starts:
         lost = f"after {reset.updates:,} steps" if reset.updates > 1 else "right after the step before"
         message = (
             f"{reset.optimizer} began again with no state {lost}, on the same parameters and settings, so its next "

@@ -1,22 +1,17 @@
 """Parameters that do not train: no gradient reaches them, or no optimizer holds them."""
 
-import re
-from collections.abc import Container, Iterable, Iterator
+import math
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 from hooklog.config import Thresholds
-from hooklog.findings.origins import origin_of_change
-from hooklog.findings.trace import Symptom, Trace
+from hooklog.findings.streaks import Streaks
+from hooklog.findings.trace import MODEL, Symptom, Trace, is_inside
 from hooklog.probes.weights import WEIGHT_NORM
 from hooklog.problems import listed
+from hooklog.stats.records import Layer
 
 # What never runs, or has rested before, may serve another task. It is given this many times longer.
 _LONGER = 5
-# One of many experts or branches, or what stands in for masked inputs in pre-training alone.
-_MAY_REST = re.compile(r"expert|mask|(^|\.)\d+(\.|$)", re.IGNORECASE)
-# BERT and its kin compute it for whoever wants it, and most heads do not.
-_OPTIONAL_OUTPUT = re.compile(r"(^|\.)pooler\.")
-# Zero-initialised layers wake one after the other, a step each, and the first step of a warm-up moves nothing.
-_STEPS_TO_WAKE = 10
 
 _CUT_OFF = (
     "It runs, but no gradient reaches {names}. Look after it for a detach(), a no_grad block or an output that the "
@@ -46,37 +41,37 @@ class _Weights:
         }
 
 
-class _Streaks:
-    """Parameters that have come up in several samples in a row."""
+class _Suspects:
+    """Makes one symptom of the parameters that have come up in enough samples in a row."""
 
     def __init__(self, kind: str, message: str, patience: int) -> None:
         self._kind, self._message, self._patience = kind, message, patience
-        self._streaks: dict[str, tuple[int, int]] = {}
+        self._streaks: Streaks[str] = Streaks()
         self._reported: set[str] = set()
         self._rested: set[str] = set()
 
     def advance(self, trace: Trace, names: Iterable[str]) -> Iterator[Symptom]:
-        before = self._streaks
-        now = {name: (before[name][0] + 1, before[name][1]) if name in before else (1, trace.step) for name in names}
-        self._streaks = now
+        before = self._streaks.running
+        now = self._streaks.advance(trace.step, names)
         self._rested.update(before.keys() - now.keys())
         due = [
             name
-            for name, (count, _) in now.items()
-            if name not in self._reported and count >= self._patience * (_LONGER if name in self._rested else 1)
+            for name, streak in now.items()
+            if name not in self._reported
+            and streak.has_lasted(self._patience * (_LONGER if name in self._rested else 1))
         ]
         if due:
             self._reported.update(now)
             yield self._symptom(trace, due)
 
     def _symptom(self, trace: Trace, names: list[str]) -> Symptom:
-        positions = _first_positions(trace)
-        layers = {name: _caller(trace.report.facts.parameters[name].layer, positions) for name in names}
+        positions, ran = _first_positions(trace), _layers_that_ran(trace)
+        layers = {name: _caller(trace.report.facts.parameters[name].layer, ran) for name in names}
         # A cut in the graph lies after the last layer that it starves.
         names.sort(key=lambda name: positions.get(layers[name], -1), reverse=self._kind == "no_gradient")
-        layer, (count, since) = layers[names[0]], self._streaks[names[0]]
-        message = f"{self._message.format(names=listed(names))} This has held for {count} samples."
-        return Symptom(self._kind, layer, positions.get(layer, -1), message, since)
+        layer, streak = layers[names[0]], self._streaks.running[names[0]]
+        message = f"{self._message.format(names=listed(names))} This has held for {streak}."
+        return Symptom(self._kind, layer, positions.get(layer, -1), message, streak.since)
 
 
 def _first_positions(trace: Trace) -> dict[str, int]:
@@ -89,16 +84,22 @@ def _first_positions(trace: Trace) -> dict[str, int]:
     return positions
 
 
-def _caller(layer: str, ran: Container[str]) -> str:
-    """MultiheadAttention uses its `out_proj` without calling it."""
-    parent = layer.removesuffix(".out_proj")
-    return parent if layer not in ran and parent in ran else layer
+def _caller(layer: str, ran: Mapping[str, Layer]) -> str:
+    """MultiheadAttention uses its child's parameters without calling it."""
+    parent = ran.get(layer.rpartition(".")[0])
+    return parent.name if layer not in ran and parent and "MultiheadAttention" in parent.class_name else layer
+
+
+def _layers_that_ran(trace: Trace) -> dict[str, Layer]:
+    return {output.layer.name: output.layer for output in trace.report.facts.outputs.values()}
 
 
 class NoGradient:
+    """Trainable parameters that no backward reaches: behind a cut in the graph, or never used."""
+
     def __init__(self, limits: Thresholds) -> None:
-        self._cut_off = _Streaks("no_gradient", _CUT_OFF, limits.patience)
-        self._unused = _Streaks("no_gradient", _UNUSED, limits.patience * _LONGER)
+        self._cut_off = _Suspects("no_gradient", _CUT_OFF, limits.patience)
+        self._unused = _Suspects("no_gradient", _UNUSED, limits.patience * _LONGER)
         self._ever_reached: set[str] = set()
         self._weights = _Weights()
 
@@ -113,52 +114,52 @@ class NoGradient:
         cut_off, unused = [], []
         if facts.unreached:
             # A seldom-used expert does not run, or runs on no tokens. A layer behind a detach runs.
-            ran = {output.layer.name for output in facts.outputs.values()}
+            ran = _layers_that_ran(trace)
+            used = (facts.parameters.keys() - facts.unreached) | self._ever_reached
+            in_use = {module for name in used for module in _enclosing(name)}
             # A layer that trains may hold a spare parameter, such as a mask token.
             training = {facts.parameters[name].layer for name in reached}
+            around_training = {module or MODEL for name in reached for module in _enclosing(name)}
             for name in (name for name in facts.parameters if name in facts.unreached):
                 layer, is_spare = facts.parameters[name].layer, name not in self._ever_reached
                 # Momentum and decay also move a parameter whose last gradient was zeroed in place.
                 trains_between = name in self._weights.have_moved and (is_spare or name not in norms)
-                if trains_between or (is_spare and _OPTIONAL_OUTPUT.search(name)):
+                if trains_between or (is_spare and any(is_inside(name, part) for part in trace.evidence.optional)):
                     continue
-                if _caller(layer, ran) in ran and not (is_spare and layer in training):
+                is_beside_others = layer in training or (_is_a_token(trace, name) and layer in around_training)
+                if _caller(layer, ran) in ran and not (is_spare and is_beside_others):
                     cut_off.append(name)
-                elif is_spare and not _MAY_REST.search(name):
+                elif is_spare and not _may_rest(trace, name, in_use):
                     unused.append(name)
         yield from self._cut_off.advance(trace, cut_off)
         yield from self._unused.advance(trace, unused)
 
 
-class ZeroGradient:
-    """The graph is whole, but all that comes back to the first layers is zeros."""
+def _may_rest(trace: Trace, name: str, in_use: Container[str]) -> bool:
+    """Whether a parameter belongs to one of several experts or heads, or is a lone token such as a mask's.
 
-    def __init__(self, limits: Thresholds) -> None:
-        self._patience = limits.patience
-        self._samples = self._since = 0
+    `in_use` are the modules that hold, at any depth, a parameter that is frozen or has had a gradient.
+    """
+    modules = _enclosing(name)
+    innermost = next((module for module in reversed(modules) if module in in_use), "")
+    return innermost in trace.evidence.containers or (innermost == modules[-1] and _is_a_token(trace, name))
 
-    def __call__(self, trace: Trace) -> Iterator[Symptom]:
-        count = next((index for index, gradient in enumerate(trace.gradients) if gradient), None)
-        if count is None:
-            # A hinge that is satisfied, or a batch with no advantage, has no loss either.
-            if not trace.gradients or not trace.loss:
-                return
-            count = len(trace.gradients)
-        self._samples, self._since = (self._samples + 1 if count else 0), (self._since if self._samples else trace.step)
-        if self._samples >= self._patience and trace.step - self._since >= _STEPS_TO_WAKE:
-            row = trace.graded[count - 1]
-            layer, place = origin_of_change(trace, row, 0.0)
-            message = (
-                f"The gradient at {row.name} and every layer before it is exactly zero. It is lost {place}. Look "
-                f"there for a rounding, a sign, a clamp, a ReLU or a factor of zero. "
-                f"This has held for {self._samples} samples."
-            )
-            yield Symptom("no_gradient", layer, row.position, message, self._since)
+
+def _is_a_token(trace: Trace, name: str) -> bool:
+    return math.prod(trace.report.facts.parameters[name].shape[:-1]) == 1
+
+
+def _enclosing(parameter: str) -> list[str]:
+    """The modules around it, from the root, whose name is empty."""
+    segments = parameter.split(".")
+    return [".".join(segments[:end]) for end in range(len(segments))]
 
 
 class NotUpdated:
+    """Parameters that get gradients, and that nothing moves."""
+
     def __init__(self, limits: Thresholds) -> None:
-        self._orphans = _Streaks("not_updated", _ORPHANED, limits.patience)
+        self._orphans = _Suspects("not_updated", _ORPHANED, limits.patience)
         self._weights = _Weights()
 
     def __call__(self, trace: Trace) -> Iterator[Symptom]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from hooklog.config import Thresholds
+from hooklog.findings.streaks import Persistence
 from hooklog.findings.trace import MODEL, Symptom, Trace
 from hooklog.probes.learning_rates import RATE
 from hooklog.schema import metrics, tags
@@ -13,10 +14,20 @@ from hooklog.stats.summary import Array
 
 KIND = "stalled"
 
+# A rate below this share of its peak moves nothing, and no schedule ends there on purpose.
 _AS_GOOD_AS_ZERO = 1e-6
 # The end of a decay to 0 is a small share of the run before it.
 _LEAST_STEPS_AT_ZERO, _LEAST_SHARE_AT_ZERO = 100, 0.1
-_STEPS_TO_MOVE, _LEAST_WEIGHTS = 40, 64
+# Within this many steps a weight that has a gradient moves, unless its updates round away.
+_STEPS_TO_MOVE = 40
+# The share of unmoved weights that is a finding, and how many it takes to estimate that.
+_UNMOVED, _LEAST_WEIGHTS = 0.5, 64
+# Under a smaller loss scale, clipping before unscaling looks like ordinary clipping.
+_LEAST_SCALE = 256
+# Nobody clips on purpose to a norm this small, nor to one this large.
+_TINY_CLIP, _HUGE_CLIP = 3e-3, 100
+# Ordinary clipping seldom cuts a gradient by this factor.
+_DEEP_CUT = 30
 
 
 def no_update(trace: Trace) -> Iterator[Symptom]:
@@ -30,47 +41,49 @@ def no_update(trace: Trace) -> Iterator[Symptom]:
 
 
 class RateAtZero:
+    """The learning rate has stayed at 0, or as good as, for longer than a schedule's end would."""
+
     def __init__(self, limits: Thresholds) -> None:
         self._peak = 0.0
-        self._since: int | None = None
+        self._at_zero = Persistence()
 
     def __call__(self, trace: Trace) -> Iterator[Symptom]:
         if not (rates := trace.report[RATE]):
             return
         rate = max(rates.values())
         self._peak = max(self._peak, rate)
-        if rate > _AS_GOOD_AS_ZERO * self._peak:
-            self._since = None
-            return
-        self._since = since = trace.step if self._since is None else self._since
-        if trace.step - since >= max(_LEAST_STEPS_AT_ZERO, _LEAST_SHARE_AT_ZERO * since):
-            past = f"has fallen from {self._peak:.3g} to {rate:.3g}, and stayed near 0" if self._peak else "has been 0"
+        streak = self._at_zero.advance(trace.step, rate <= _AS_GOOD_AS_ZERO * self._peak)
+        if streak and streak.steps >= max(_LEAST_STEPS_AT_ZERO, _LEAST_SHARE_AT_ZERO * streak.since):
+            if self._peak:
+                state = f"has fallen from {self._peak:.3g} to {rate:.3g} at step {trace.step}, and stayed near 0"
+                cause = "a schedule in epochs may be stepped for each batch, or be shorter than the run"
+            else:
+                state, cause = "has been 0", "a warm-up in steps may be stepped once an epoch, or never"
             message = (
-                f"The learning rate {past} for {trace.step - since:,} steps. Look at scheduler.step() after "
-                f"{trace.the_update}: a schedule in epochs may be stepped for each batch, or be shorter than the run."
+                f"The learning rate {state} for {streak.steps:,} steps. Look at scheduler.step() after "
+                f"{trace.the_update}: {cause}."
             )
-            yield Symptom(KIND, MODEL, -1, message, since)
+            yield Symptom(KIND, MODEL, -1, message, streak.since)
 
 
 class GradientsLost:
-    """Between the backward and the update."""
+    """Gradients are cleared, or clipped to next to nothing, between the backward and the update."""
 
     def __init__(self, limits: Thresholds) -> None:
-        self._patience, self._streak = limits.patience, 0
+        self._patience, self._cleared = limits.patience, Persistence()
 
     def __call__(self, trace: Trace) -> Iterator[Symptom]:
         totals, scale = trace.report.figures[tags.OVERVIEW], trace.report.scale or 1.0
         made, given = totals.get(metrics.TOTAL_GRAD_NORM, 0.0), totals.get(metrics.STEPPED_GRAD_NORM)
         is_cleared = trace.evidence.cleared_before_update or (given == 0 and made > 0)
         # A loop may zero the gradients of a bad batch now and then.
-        self._streak = self._streak + 1 if is_cleared else 0
-        if self._streak > self._patience:
+        if (streak := self._cleared.advance(trace.step, is_cleared)) and streak.has_lasted(self._patience + 1):
             message = (
                 f"The gradients are cleared between {trace.the_backward} and {trace.the_update}, so the optimizer "
                 "gets none. Move zero_grad() to before the backward pass."
             )
             yield Symptom(KIND, MODEL, -1, message)
-        elif given and scale >= 256 and given < min(made / 30, 3e-3) and given * scale <= 100:
+        elif given and scale >= _LEAST_SCALE and given < min(made / _DEEP_CUT, _TINY_CLIP, _HUGE_CLIP / scale):
             message = (
                 f"The gradient's norm is {made:.3g}, and the optimizer is given {given:.3g}, which is "
                 f"{given * scale:.3g} over the loss scale of {scale:g}. So it was clipped while still scaled. Call "
@@ -80,7 +93,10 @@ class GradientsLost:
 
 
 class UpdatesRoundAway:
-    """It is judged once, at the full learning rate: late in a run, updates are rightly too small to matter."""
+    """Finds 16-bit weights whose updates round away.
+
+    This is judged once, at the full learning rate: late in a run, updates are rightly too small to matter.
+    """
 
     def __init__(self, limits: Thresholds) -> None:
         self._start: tuple[int, float, dict[str, Array]] | None = None
@@ -102,10 +118,11 @@ class UpdatesRoundAway:
             name for name in weights if name in gradients and np.shape(before.get(name, ())) == weights[name].shape
         ]
         unmoved = [same for name in names for same in (weights[name] == before[name])[gradients[name] != 0]]
-        if len(unmoved) >= _LEAST_WEIGHTS and (share := np.mean(unmoved)) >= 0.5 and rate >= first_rate / 2:
+        if len(unmoved) >= _LEAST_WEIGHTS and (share := np.mean(unmoved)) >= _UNMOVED and rate >= first_rate / 2:
             message = (
                 f"Of the {len(unmoved):,} {dtypes[names[0]]} weights looked at that have a gradient, {share:.0%} have "
-                f"not changed in {trace.step - step} steps: at a learning rate of {rate:.3g}, {trace.the_update} makes "
-                "updates that round away. Keep the weights in float32 and use autocast, or use stochastic rounding."
+                f"not changed from step {step} to step {trace.step}: at a learning rate of {first_rate:.3g}, "
+                f"{trace.the_update} makes updates that round away. Keep the weights in float32 and use autocast, or "
+                "use stochastic rounding."
             )
             yield Symptom(KIND, MODEL, -1, message, step)

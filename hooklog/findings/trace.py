@@ -2,13 +2,14 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, islice
 from operator import attrgetter
 from typing import NamedTuple
 
+from hooklog.findings.loss_history import Plateau
 from hooklog.probes.activations import OUTPUT
 from hooklog.probes.gradients import GRAD_NORM, OUTPUT_GRAD_NORM
 from hooklog.schema import metrics
@@ -17,20 +18,28 @@ from hooklog.stats.summary import Summary
 
 # What a finding names in place of a layer.
 INPUT, LOSS, MODEL = "input", "loss", "model"
+# A layer's history is this many of its latest samples: enough for a median, and few enough to follow learning.
+_HISTORY = 8
+# With this many samples a layer's history is known, and a smaller change from it counts.
+SAMPLES_TO_SETTLE = 3
 
 
 class Symptom(NamedTuple):
+    """What a rule sees in one sample. It becomes a finding unless something else explains it."""
+
     kind: str
     layer: str
     position: int
     """In execution order."""
     message: str
     since: int | None = None
-    """The first step that showed it, where that is not this one."""
+    """The first step that showed it, where that is not this one. The message then says whose step its figures are."""
     tentative: bool = False
     """Healthy runs pass through such figures, so the next sample must show it too."""
     sudden: bool = False
-    """It came between two samples, so it is no slow consequence of an older finding."""
+    """The symptom came between two samples, so it is no slow consequence of an older finding."""
+    upsets: bool = True
+    """A mistake of this sort may drive the layers' figures anywhere, and so explains them."""
 
 
 @dataclass(slots=True)
@@ -48,7 +57,19 @@ class LayerRow:
 class Trace:
     """Rules screen a sample by its plain figures. Rows are made only for one that looks odd."""
 
-    def __init__(self, report: Report, nonfinite_loss_at: int | None = None) -> None:
+    def __init__(
+        self,
+        report: Report,
+        nonfinite_loss_at: int | None = None,
+        loss: float | None = None,
+        fresh_starts: Container[int] = (),
+        plateau: Plateau | None = None,
+    ) -> None:
+        self.batch, self.plateau = report.facts.evidence.batch, plateau
+        self.fresh_starts = fresh_starts
+        """The steps at which the model began again from untrained weights."""
+        self.loss = loss
+        """That of the latest step since the last sample that has one."""
         self.evidence, self.nonfinite_loss_at = report.facts.evidence, nonfinite_loss_at
         self.report, self.step = report, report.facts.step
         self.dead_units: dict[str, float] = report.figures[metrics.DEAD_UNITS]
@@ -58,7 +79,7 @@ class Trace:
         self._names = list(report.facts.outputs)
         self._end_of_body = self._find_end_of_body()
         self.body_outputs = list(islice(report.facts.outputs.items(), self._end_of_body))
-        self.graded_names = [name for name, output in self.body_outputs if output.shape and name in norms]
+        self.graded_names = _graded(self.body_outputs, norms)
         self.gradients = list(map(norms.__getitem__, self.graded_names))
         self.largest_gradient = max(self.gradients, default=0.0)
         self.head = self.row(self.graded_names[-1]) if self.graded_names else None
@@ -66,9 +87,10 @@ class Trace:
         """The loss's pull on the model's output, or 0 where that is not known."""
 
     @property
-    def loss(self) -> float | None:
-        """The latest step's that has one."""
-        return next((row.values[metrics.LOSS] for row in self.report.scalars[::-1] if metrics.LOSS in row.values), None)
+    def has_finite_outputs(self) -> bool:
+        """But for a mask's -inf. A module that gives the loss itself does not count."""
+        outputs = self.report.facts.outputs
+        return not any(summary.poisoned and outputs[name].shape for name, summary in self.summaries.items())
 
     @property
     def the_backward(self) -> str:
@@ -105,7 +127,7 @@ class Trace:
 
     @cached_property
     def graded(self) -> list[LayerRow]:
-        return [row for row in self.body if row.gradient is not None]
+        return list(map(self.row, self.graded_names))
 
     @cached_property
     def weighted(self) -> set[str]:
@@ -120,7 +142,7 @@ class Trace:
         return len(outputs)
 
     def _has_weights_alone(self, layer: str, position: int) -> bool:
-        """It has weights, and encloses no other layer."""
+        """Whether the layer has weights, and encloses no other layer."""
         before = self.report.facts.outputs[self._names[position - 1]].layer.name if position else ""
         return layer != "model" and not is_inside(before, layer) and layer in self.weighted
 
@@ -146,10 +168,6 @@ class Trace:
         innermost = (one for one in rows if not any(is_inside(other.name, one.layer.name) for other in rows))
         return min(innermost, key=attrgetter("layer.stock", "position"), default=None)
 
-    def feeds(self, earlier: str, later: str) -> bool:
-        """True where the graph does not say otherwise."""
-        return later in self.evidence.consumers.get(earlier, (later,))
-
     def parameter_gradients_of(self, layer: Layer) -> list[float]:
         parameters = self.report.facts.parameters
         return [norm for name, norm in self.parameter_gradients.items() if parameters[name].layer == layer.name]
@@ -161,8 +179,8 @@ Rule = Callable[[Trace], Iterable[Symptom]]
 class Recent:
     """One figure for each layer, over the latest few samples."""
 
-    def __init__(self, samples: int = 8) -> None:
-        self._samples: deque[dict[str, float]] = deque(maxlen=samples)
+    def __init__(self) -> None:
+        self._samples: deque[dict[str, float]] = deque(maxlen=_HISTORY)
 
     def add(self, figures: dict[str, float]) -> None:
         if figures:
@@ -184,8 +202,22 @@ def pull(gradient: float, output: Output) -> float:
     """An output's gradient, free of the batch size.
 
     It is at most √2 under a mean cross-entropy, and about twice the error under a mean squared error.
+    It is 0, for not known, where the output is ragged.
     """
-    return gradient * math.sqrt(math.prod(output.shape[:-1] or output.shape))
+    return 0.0 if -1 in output.shape else gradient * math.sqrt(math.prod(output.shape[:-1] or output.shape))
+
+
+def _graded(outputs: Iterable[tuple[str, Output]], norms: Mapping[str, float]) -> list[str]:
+    """The outputs that have a gradient, in the order in which they were made.
+
+    A block may hand on an earlier tensor beside its own, as T5's do with their position bias. That one's gradient comes
+    from all the blocks that use it, so it would seem to grow or vanish in the last of them.
+    """
+    graded = {name: output.layer.name for name, output in outputs if output.shape and name in norms}
+    if list(graded) == list(graded.values()):
+        return list(graded)
+    first = {norms[name]: name for name in reversed(graded)}
+    return [name for name, layer in graded.items() if name in (layer, first.get(norms[name], name)) or not norms[name]]
 
 
 def _at(call: str, line: str) -> str:
@@ -194,3 +226,7 @@ def _at(call: str, line: str) -> str:
 
 def is_inside(name: str, outer: str) -> bool:
     return name.startswith(f"{outer}.")
+
+
+def is_normalisation(layer: Layer) -> bool:
+    return "Norm" in layer.class_name

@@ -9,19 +9,23 @@ from hooklog.findings.trace import Symptom, Trace
 
 # The least float16 is 6e-8. Where the typical value is near it, most are 0 and the rest have one bit.
 _TOO_SMALL = 1e-7
+# Once the loss is below this share of its first, it is nearly gone, and so rightly are its gradients.
+_NEARLY_GONE = 0.1
 
 
 class Underflow:
+    """Holds the typical value of the float16 layers' scaled gradients against the least float16."""
+
     def __init__(self, limits: Thresholds) -> None:
         self._first_loss: float | None = None
 
     def __call__(self, trace: Trace) -> Iterator[Symptom]:
         self._first_loss = trace.loss if self._first_loss is None else self._first_loss
         halves = [name for name, output in trace.body_outputs if output.dtype == "float16"]
-        # Once the loss is nearly gone, so rightly are its gradients.
-        if not halves or not trace.loss or abs(trace.loss) < abs(self._first_loss or 0.0) / 10:
+        if not halves or not trace.loss or abs(trace.loss) < _NEARLY_GONE * abs(self._first_loss or 0.0):
             return
         rows = [row for row in map(trace.row, halves) if row.gradient is not None and row.output.shape]
+        rows = [row for row in rows if row.summary or -1 not in row.output.shape]
         scale = trace.report.scale or 1.0
         sizes = [
             scale * row.gradient / math.sqrt(row.summary.size if row.summary else math.prod(row.output.shape))

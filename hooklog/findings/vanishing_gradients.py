@@ -3,12 +3,13 @@
 Every figure here is a share of the step's largest gradient, because all of them shrink as a model converges.
 """
 
+import math
 from collections.abc import Iterator
 from itertools import pairwise, takewhile
 
 from hooklog.config import Thresholds
 from hooklog.findings.origins import Origin, origin_of_change
-from hooklog.findings.trace import Recent, Symptom, Trace
+from hooklog.findings.trace import Recent, Symptom, Trace, is_inside
 from hooklog.stats.summary import Summary
 
 KIND = "vanishing_gradient"
@@ -16,9 +17,15 @@ _ADVICE = "Try residual connections, normalisation, a larger initialisation or a
 
 # This far beyond the threshold, one sample is enough.
 _BEYOND_DOUBT = 100.0
+# The gradient of one branch comes and goes with the batch, so it must fall this many times further than the trunk's.
+_FURTHER_IN_A_BRANCH = 10
+# A gradient that keeps less than this share across one layer is cut there, and does not fade layer by layer.
+_CUT = 0.01
 
 
 class VanishingGradients:
+    """Holds each layer's share of the gradient against its own history, and the first layers' against the rest."""
+
     def __init__(self, limits: Thresholds) -> None:
         self._factor = limits.vanishing_gradient
         self._recent = Recent()
@@ -40,20 +47,19 @@ class VanishingGradients:
             yield symptom
 
     def _against_history(self, trace: Trace, shares: dict[str, float]) -> Symptom | None:
-        latest, least = self._recent.latest, self._factor**0.5
+        latest, least = self._recent.latest, math.sqrt(self._factor)
         # No share exceeds 1, so only a small one can have fallen far.
         if not latest or min(shares.values()) * least >= 1:
             return None
         falls = {
             name: min(self._recent.of(name)) / share
             for name, share in shares.items()
-            if share * least < latest.get(name, 0.0) and "expert" not in name.lower()
+            if share * least < latest.get(name, 0.0) and not _is_an_expert(trace, name)
         }
         reaches_the_start = falls.get(next(iter(shares)), 0.0) >= least
-        # The gradient of one branch comes and goes with the batch far more than the trunk's does.
-        if not reaches_the_start and max(falls.values(), default=0.0) < 10 * least:
+        if not reaches_the_start and max(falls.values(), default=0.0) < _FURTHER_IN_A_BRANCH * least:
             return None
-        steep = max(falls.values()) ** 0.5
+        steep = math.sqrt(max(falls.values()))
         row = trace.row(next(name for name in reversed(falls) if falls[name] >= steep))
         layer, place = origin_of_change(trace, row, 1 / falls[row.name])
         return Symptom(
@@ -94,6 +100,18 @@ def _size(summary: Summary | None) -> float:
     return summary.std if summary is not None and summary.std > 1 else 1.0
 
 
+def _is_an_expert(trace: Trace, name: str) -> bool:
+    """A router may turn an expert down. Experts are the members of a list or dict that do not feed one another."""
+    consumers = trace.evidence.consumers
+    for container in (container for container in trace.evidence.containers if is_inside(name, container)):
+        inside = (other for other in consumers if is_inside(other, container))
+        member_of = {other: other[len(container) + 1 :].partition(".")[0].partition(":")[0] for other in inside}
+        are_apart = all(member_of.get(fed, own) == own for other, own in member_of.items() for fed in consumers[other])
+        if are_apart and len(set(member_of.values())) > 1:
+            return True
+    return False
+
+
 def _is_an_adapter(trace: Trace, faint: list[str]) -> bool:
     """On a frozen trunk, the first layer with a gradient may be a side branch that starts near zero."""
     outputs = trace.report.facts.outputs
@@ -111,4 +129,4 @@ def _steepest_drop(trace: Trace, names: list[str], shares: dict[str, float]) -> 
             before = shares[name]
         if before < ratio * shares[following]:
             steepest, ratio = name, before / shares[following]
-    return origin_of_change(trace, trace.row(steepest), ratio) if ratio < 0.01 else None
+    return origin_of_change(trace, trace.row(steepest), ratio) if ratio < _CUT else None

@@ -2,17 +2,21 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from hooklog.config import Thresholds
+from hooklog.findings.loss_domains import out_of_domain
 from hooklog.findings.trace import LOSS, Symptom, Trace
 from hooklog.stats.evidence import Operation
 
 KIND = "wrong_loss"
 logger = logging.getLogger("hooklog")
 
-# These only move or cast values.
+# Operations that only move or cast values.
 _PASS_ON = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Transpose", "T", "Permute", "Clone"}
-_PASS_ON |= {"ToCopy", "Slice", "Select", "Index", "IndexSelect", "Alias"}
+_PASS_ON |= {"ToCopy", "Slice", "Select", "Index", "IndexSelect", "Alias", "Copy"}
+# These join the outputs of replicas or micro-batches. "Gather" is DataParallel's, and `torch.gather` has one input.
+_JOINS = {"Gather", "Cat", "Stack"}
 _SQUASHES = {"Softmax": "softmax", "Sigmoid": "sigmoid", "Relu": "ReLU", "ReLU": "ReLU"}
 _WANTS = {
     "LogSoftmax": ("Cross entropy wants logits", _SQUASHES.keys()),
@@ -28,10 +32,25 @@ _HIDDEN = (
 
 
 class WrongLoss:
+    """Reads the operations before the loss in autograd's graph, and then the values that torch's losses were given."""
+
     def __init__(self, limits: Thresholds) -> None:
         self._has_told = False
+        self._out_of_domain: list[Symptom] = []
+        """As of the last sample that read a loss's arguments."""
 
     def __call__(self, trace: Trace) -> Iterator[Symptom]:
+        """The graph names the operation to remove, so it speaks first. Each kind is given once."""
+        if trace.report.facts.has_no_sample:
+            return iter(())
+        if trace.batch.loss_calls:
+            self._out_of_domain = list(out_of_domain(trace))
+        found: dict[str, Symptom] = {}
+        for symptom in chain(self._in_the_graph(trace), self._out_of_domain):
+            found.setdefault(symptom.kind, symptom)
+        return iter(found.values())
+
+    def _in_the_graph(self, trace: Trace) -> Iterator[Symptom]:
         for graph in trace.evidence.before_the_loss:
             if not self._has_told and any(operation.name == _COMPILED for operation in graph):
                 self._has_told = True
@@ -43,11 +62,19 @@ class WrongLoss:
 
 
 def producer_of(graph: Sequence[Operation], operation: Operation, past: set[str] = _PASS_ON) -> Operation | None:
-    while operation.inputs:
+    """What made the operation's first input. Of joined parts, what made the first, if all were made alike."""
+    return _maker(graph, graph[operation.inputs[0]], past) if operation.inputs else None
+
+
+def _maker(graph: Sequence[Operation], operation: Operation, past: set[str]) -> Operation | None:
+    while operation.name in past:
+        if not operation.inputs:
+            return None
         operation = graph[operation.inputs[0]]
-        if operation.name not in past:
-            return operation
-    return None
+    if operation.name not in _JOINS:
+        return operation
+    makers = [_maker(graph, graph[at], past) for at in dict.fromkeys(operation.inputs)]
+    return makers[0] if len({maker and maker.name for maker in makers}) == 1 else operation
 
 
 def layer_before(graph: Sequence[Operation], operation: Operation) -> str:

@@ -1,15 +1,16 @@
 """Which of the modules in this process are the models that its optimizers train."""
 
-import gc
+import math
 import re
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from hooklog.core import internals
+from hooklog.core.model.instances import instances_of
 from hooklog.core.model.selection import unwrap
 
 _NAMES_A_COPY = re.compile(r"(^|_)(ema|swa|teacher|target|ref|reference|momentum|shadow|old)\d*(_|$)", re.IGNORECASE)
@@ -17,25 +18,13 @@ _NAMES_A_COPY = re.compile(r"(^|_)(ema|swa|teacher|target|ref|reference|momentum
 
 @dataclass
 class Found:
+    """A model that an optimizer was found to train."""
+
     model: nn.Module
     trained: set[int]
     """The ids of its parameters that an optimizer updates."""
     copies: list[str] = field(default_factory=list)
     """The names of teachers, averages and target networks inside it."""
-
-
-@dataclass
-class Census:
-    models: list[Found]
-    trainer: Any
-    """The Lightning or transformers Trainer that is running, if any."""
-
-    @property
-    def step(self) -> int:
-        """The number of the step under way, on the Trainer's own axis."""
-        if hasattr(self.trainer, "fit_loop"):
-            return int(self.trainer.fit_loop.epoch_loop._batches_that_stepped)
-        return 0 if self.trainer is None else int(self.trainer.state.global_step) + 1
 
 
 def trained_by(optimizer: Any) -> dict[int, Tensor]:
@@ -48,48 +37,54 @@ def parameters_in(module: nn.Module) -> dict[int, Tensor]:
     return {
         id(parameter): parameter
         for inner in _modules_in(module)
-        for parameter in internals.parameters_of(inner).values()
+        for parameter in list(internals.parameters_of(inner).values())
         if parameter is not None
     }
 
 
-def take_census(optimizers: Sequence[Any], taken: set[int]) -> Census:
+def find_models(optimizers: Sequence[Any], taken: set[int]) -> list[Found]:
     """A parameter does not know its module, so every object is looked at. `taken` are parameters already watched."""
-    modules, trainer = [], None
-    for candidate in gc.get_objects():
-        # By type alone: `isinstance` would wake lazy proxies.
-        bases = type(candidate).__mro__
-        if nn.Module in bases and "_modules" in vars(candidate):
-            modules.append(candidate)
-        elif "Trainer" in type(candidate).__name__ and _is_running_trainer(candidate):
-            trainer = candidate
+    modules = [module for module in instances_of(nn.Module) if "_modules" in vars(module)]
     inner = {id(child) for module in modules for child in _children(module).values()}
     roots = [module for module in modules if id(module) not in inner]
-    own = None if trainer is None else unwrap(trainer.model)
     held = [trained_by(optimizer) for optimizer in optimizers]
     order = {key: index for index, key in enumerate(key for group in held for key in group)}
     outlines = [_outline(group) for group in held]
     candidates = [
         _without_copies(unwrap(root), set(order), outlines)
-        for root in (roots if own is None else [own, *roots])
+        for root in roots
         if not order.keys().isdisjoint(parameters_in(root))
     ]
     # Several modules may hold one model: a loss, a wrapper, the network that its trunk was cut from.
-    candidates.sort(key=lambda found: (-len(found.trained), found.model is not own, _size(found.model)))
+    candidates.sort(key=lambda found: (-len(found.trained), _size(found.model)))
     models, taken = [], set(taken)
     for found in candidates:
         if found.trained - taken:
             models.append(found)
             taken |= found.trained
     # Every rank must come to the same order.
-    return Census(sorted(models, key=lambda found: min(order[key] for key in found.trained)), trainer)
+    return sorted(models, key=lambda found: min(order[key] for key in found.trained))
 
 
-def _is_running_trainer(candidate: Any) -> bool:
-    packages = {base.__module__.partition(".")[0] for base in type(candidate).__mro__ if base.__name__ == "Trainer"}
-    if "transformers" in packages:
-        return bool(vars(candidate).get("is_in_train"))
-    return bool(packages & {"lightning", "pytorch_lightning"}) and getattr(candidate, "training", False)
+def in_trainer(model: nn.Module, optimizers: Sequence[Any]) -> Found:
+    """A Trainer names its model, so only the copies inside it are left to find."""
+    held = [trained_by(optimizer) for optimizer in optimizers]
+    trained = {key for group in held for key in group}
+    if trained.isdisjoint(parameters_in(model)):
+        return Found(model, set(parameters_in(model)))  # the optimizers hold master weights
+    found = _without_copies(unwrap(model), trained, [_outline(group) for group in held])
+    # The wrappers tell how the ranks share the model.
+    return replace(found, model=model) if found.model is unwrap(model) else found
+
+
+def steps_taken(optimizer: Any) -> int:
+    """The count in its state, which Adam and its kin have. Plain SGD keeps none."""
+    entries = [*optimizer.state.values(), *optimizer.param_groups]
+    counts = [entry["step"] for entry in entries if isinstance(entry, Mapping) and "step" in entry]
+    numbers = (count.item() if isinstance(count, Tensor) and count.numel() == 1 else count for count in counts)
+    return max(
+        (int(number) for number in numbers if isinstance(number, int | float) and 0 <= number < math.inf), default=0
+    )
 
 
 def _without_copies(model: nn.Module, trained: set[int], outlines: list[list[Any]]) -> Found:
@@ -119,7 +114,8 @@ def _outline(parameters: dict[int, Tensor]) -> list[Any]:
 
 
 def _children(module: nn.Module) -> dict[str, nn.Module]:
-    return {name: child for name, child in internals.children_of(module).items() if child is not None}
+    """From a copy, since another thread may be building the module."""
+    return {name: child for name, child in dict(internals.children_of(module)).items() if child is not None}
 
 
 def _modules_in(module: nn.Module) -> list[nn.Module]:

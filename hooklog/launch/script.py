@@ -62,6 +62,8 @@ def after_import(name: str, then: Callable[[ModuleType], None]) -> None:
 
 
 class _ImportListener(importlib.abc.MetaPathFinder):
+    """Calls a function as soon as the script has imported a certain module."""
+
     def __init__(self, name: str, then: Callable[[ModuleType], None]) -> None:
         self._name, self._then, self._is_finding = name, then, False
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hooklog.probes.probe import Figures, Probe, Source
+from hooklog.probes.probe import Context, Figures, Seen, Source, Tensor, TensorProbe, Truth
 from hooklog.schema import metrics
 from hooklog.stats.accumulators import HEADS
 from hooklog.stats.ledger import Channel
@@ -11,9 +11,15 @@ from hooklog.stats.records import Report
 ATTENTION = Channel("attention", HEADS)
 
 
-class Attention(Probe):
+class Attention(TensorProbe):
+    """Pools the heads' tables over calls and ranks."""
+
     record = "attention"
-    takes = {Source.ATTENTION: (ATTENTION,)}
+    metrics = (metrics.ATTENTION_MAX_LOGIT, metrics.ATTENTION_ENTROPY, metrics.ATTENTION_MIN_HEAD_ENTROPY)
+    source, channel, in_pieces = Source.ATTENTION, ATTENTION, False
+
+    def take(self, tensor: Tensor, context: Context) -> Tensor:
+        return tensor
 
     @staticmethod
     def figures(report: Report) -> Figures:
@@ -25,3 +31,16 @@ class Attention(Probe):
         )
         least = {name: float(np.min(sums / rows)) for name, (_, sums, rows) in seen.items()}
         yield metrics.ATTENTION_MIN_HEAD_ENTROPY, least
+
+    @staticmethod
+    def reference(seen: Seen) -> Truth:
+        """From whole matrices of logits, shaped (batch, heads, queries, keys), with -inf where masked."""
+        logits = np.concatenate(seen[Source.ATTENTION])
+        weights = np.exp(logits - logits.max(-1, keepdims=True))
+        weights /= weights.sum(-1, keepdims=True)
+        by_head = -(weights * np.log(np.maximum(weights, 1e-300))).sum(-1).mean((0, 2))
+        return {
+            metrics.ATTENTION_MAX_LOGIT: logits.max(),
+            metrics.ATTENTION_ENTROPY: by_head.mean(),
+            metrics.ATTENTION_MIN_HEAD_ENTROPY: by_head.min(),
+        }

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from hooklog.config import Config
-from hooklog.probes.probe import Figures, Probe, Source
+from hooklog.probes.probe import Figures, Probe, Seen, Settings, Source, Truth
+from hooklog.probes.unit_axes import UnitAxes
 from hooklog.schema import metrics
 from hooklog.stats.accumulators import UNITS, is_surely_all_on
 from hooklog.stats.ledger import Channel, Ledger, Placement
@@ -21,15 +21,18 @@ _HAVE_UNITS = (_AFFINE, Role.RECTIFIER, _SMOOTH)
 
 
 class UnitActivity(Probe):
-    record = "activations"
+    """Looks at each unit's output, and at its gradient where the output leaves a doubt."""
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        self._with_gradient_values = "gradient_histograms" in config.record
+    record = "activations"
+    metrics = (metrics.DEAD_UNITS,)
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._with_gradient_values = "gradient_histograms" in settings.record
         self.takes = {Source.OUTPUT: (OUTPUT_UNITS,)}
-        if self._with_gradient_values or "gradients" in config.record:
+        if self._with_gradient_values or "gradients" in settings.record:
             self.takes = {**self.takes, Source.OUTPUT_GRADIENT: (GRAD_UNITS,)}
-        self._axis_by_shape: dict[tuple[int, ...], int] = {}
+        self._unit_axis = UnitAxes().of
         self._may_be_dead: dict[str, tuple[int, int]] = {}
         """The rank and unit axis of each affine output whose gradient must settle the matter."""
 
@@ -49,17 +52,6 @@ class UnitActivity(Probe):
             if len(reader.shape) == rank or (axis == -1 and len(reader.shape) == 2):
                 ledger.add(GRAD_UNITS, name, [reader.units(axis, 0.0, self._with_gradient_values)], place)
 
-    def _unit_axis(self, layer: Layer, shape: tuple[int, ...]) -> int | None:
-        """The axis of features or channels, where dead units have a meaning."""
-        if len(shape) < 2 or len(shape) < -(layer.unit_axis or 0):
-            return None
-        if layer.unit_axis is not None:
-            if len(shape) > 2 and len(self._axis_by_shape) < 1000:
-                self._axis_by_shape[shape] = layer.unit_axis
-            return layer.unit_axis
-        # An activation function has the units of the layer that fed it. Three dimensions alone are ambiguous.
-        return self._axis_by_shape.get(shape, None if len(shape) == 3 else 1)
-
     @staticmethod
     def figures(report: Report) -> Figures:
         shares = {}
@@ -74,3 +66,13 @@ class UnitActivity(Probe):
             if on.size:
                 shares[name] = 1 - int(count) / on.size
         yield metrics.DEAD_UNITS, shares
+
+    @staticmethod
+    def reference(seen: Seen) -> Truth:
+        """For outputs whose units come last, and not for a smooth rectifier's."""
+        outputs, gradients = (
+            np.concatenate([call.reshape(-1, call.shape[-1]) for call in seen[source]])
+            for source in (Source.OUTPUT, Source.OUTPUT_GRADIENT)
+        )
+        is_rectified = outputs.min() >= 0
+        return {metrics.DEAD_UNITS: np.mean((outputs <= 0).all(0) & (is_rectified | (gradients == 0).all(0)))}

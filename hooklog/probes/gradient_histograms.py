@@ -1,6 +1,6 @@
 """The values of the gradient at each layer's output, and of each parameter's."""
 
-from hooklog.probes.probe import Figures, Probe, Source
+from hooklog.probes.probe import Figures, Probe, Seen, Source, Truth, joined
 from hooklog.schema import metrics
 from hooklog.stats.accumulators import VALUES
 from hooklog.stats.ledger import Channel
@@ -11,10 +11,18 @@ GRAD = Channel("gradient", VALUES, is_gradient=True, of_parameters=True)
 
 
 class GradientHistograms(Probe):
+    """Draws from gradients as `Activations` does from outputs."""
+
     record = "gradient_histograms"
+    metrics = (metrics.GRAD_OUTPUTS, metrics.GRADS)
     takes = {Source.OUTPUT_GRADIENT: (OUTPUT_GRAD,), Source.PARAMETER_GRADIENT: (GRAD,)}
 
     @staticmethod
     def figures(report: Report) -> Figures:
         yield metrics.GRAD_OUTPUTS, report[OUTPUT_GRAD]
         yield metrics.GRADS, report[GRAD]
+
+    @staticmethod
+    def reference(seen: Seen) -> Truth:
+        sources = {metrics.GRAD_OUTPUTS: Source.OUTPUT_GRADIENT, metrics.GRADS: Source.PARAMETER_GRADIENT}
+        return {metric: joined(seen[source]) for metric, source in sources.items()}

@@ -1,19 +1,23 @@
 """What goes into each layer, and into the model."""
 
-from hooklog.config import Config
-from hooklog.probes.probe import Figures, Probe, Source
+import numpy as np
+
+from hooklog.probes.probe import Figures, Probe, Seen, Source, Truth, joined
 from hooklog.schema import metrics
 from hooklog.stats.accumulators import NORM, VALUES
+from hooklog.stats.evidence import MODEL_INPUT
 from hooklog.stats.ledger import Channel
 from hooklog.stats.records import Report
 
 INPUT = Channel("input", VALUES)
 INPUT_GRAD_NORM = Channel("input gradient norm", NORM, is_gradient=True)
-MODEL_INPUT = Channel("model input", VALUES)
 
 
 class Inputs(Probe):
+    """The histogram of a layer's first input, and the norm of its gradient."""
+
     record = "inputs"
+    metrics = (metrics.INPUTS, metrics.GRAD_INPUT_NORM)
     takes = {Source.INPUT: (INPUT,), Source.INPUT_GRADIENT: (INPUT_GRAD_NORM,)}
 
     @staticmethod
@@ -21,11 +25,13 @@ class Inputs(Probe):
         yield metrics.INPUTS, report[INPUT]
         yield metrics.GRAD_INPUT_NORM, report[INPUT_GRAD_NORM]
 
+    @staticmethod
+    def reference(seen: Seen) -> Truth:
+        norm = np.linalg.norm(joined(seen[Source.INPUT_GRADIENT]))
+        return {metrics.INPUTS: joined(seen[Source.INPUT]), metrics.GRAD_INPUT_NORM: float(norm)}
+
 
 class ModelInput(Probe):
-    """Only the rules read it."""
+    """The values of the model's own input, which only the rules read."""
 
     takes = {Source.MODEL_INPUT: (MODEL_INPUT,)}
-
-    def __init__(self, config: Config) -> None:
-        self.is_on = config.diagnose is not False

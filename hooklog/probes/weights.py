@@ -1,6 +1,8 @@
 """Each parameter before the step's update."""
 
-from hooklog.probes.probe import Figures, Probe, Source
+import numpy as np
+
+from hooklog.probes.probe import Figures, Probe, Seen, Source, Truth, joined
 from hooklog.schema import metrics
 from hooklog.stats.accumulators import NORM, VALUES
 from hooklog.stats.ledger import Channel
@@ -11,7 +13,10 @@ WEIGHT_NORM = Channel("weight norm", NORM, of_parameters=True)
 
 
 class Weights(Probe):
+    """The histogram and the norm of each parameter."""
+
     record = "weights"
+    metrics = (metrics.WEIGHTS, metrics.WEIGHT_NORM)
     takes = {Source.WEIGHT: (WEIGHT, WEIGHT_NORM)}
 
     @staticmethod
@@ -19,3 +24,8 @@ class Weights(Probe):
         yield metrics.WEIGHTS, report[WEIGHT]
         # Norms alone are also taken for update ratios, and for the rules.
         yield metrics.WEIGHT_NORM, report[WEIGHT_NORM] if report[WEIGHT] else {}
+
+    @staticmethod
+    def reference(seen: Seen) -> Truth:
+        values = joined(seen[Source.WEIGHT])
+        return {metrics.WEIGHTS: values, metrics.WEIGHT_NORM: float(np.linalg.norm(values))}

@@ -1,25 +1,38 @@
-"""The text of a run: its format, layers, settings and findings."""
+"""The text of a run: its format, source, layers, settings and findings."""
 
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from hooklog.config import Config
-from hooklog.schema import documents, tags
+from hooklog.probes.weights import WEIGHT_NORM
+from hooklog.publish.source import describe_source
+from hooklog.schema import documents, metrics, tags
+from hooklog.schema.bad_steps import BadStep
 from hooklog.schema.documents import Finding
+from hooklog.schema.names import as_plain_markdown
+from hooklog.stats.evidence import WEIGHT_CORNER
 from hooklog.stats.records import Report
 from hooklog.version import VERSION
 
 
 class Catalog:
+    """The run's documents as they now stand, kept up to date from each report."""
+
     def __init__(self, config: Config) -> None:
         self._prefix = config.tag_prefix
         self._layers: dict[str, dict[str, Any]] = {}
         self._parameters: dict[str, dict[str, Any]] = {}
         self._optimizers: list[str] = []
+        self._own_metrics: dict[str, None] = {}
+        self._has_start = False
         self.texts: dict[str, str] = {}
-        self._finding_steps: dict[str, int] = {}
+        self._steps: dict[str, int] = {}
+        """Those of findings and bad steps, by tag."""
         version = {"version": documents.FORMAT_VERSION, "hooklog": VERSION, "prefix": self._prefix}
         self._set(tags.FORMAT, version)
+        self._set(tags.SOURCE, describe_source())
         self.note_settings(config)
 
     def note_settings(self, config: Config) -> None:
@@ -49,6 +62,28 @@ class Catalog:
         if (classes := [optimizer["class"] for optimizer in facts.optimizers]) != self._optimizers and classes:
             self._optimizers = classes
             self._set(tags.OPTIMIZERS, {"optimizers": facts.optimizers})
+        if not self._own_metrics.keys() >= (own := report.figures.keys() - metrics.BY_NAME.keys() - {tags.OVERVIEW}):
+            self._own_metrics |= dict.fromkeys(sorted(own))
+            self._set(tags.METRICS, {"prefix": self._prefix, "metrics": [{"name": name} for name in self._own_metrics]})
+        if report.batch and not facts.label:
+            self._set(tags.BATCH, {"prefix": self._prefix, "step": facts.step, "tensors": report.batch})
+        if not (self._has_start or facts.label or facts.has_no_sample or facts.evidence.backwards_with_no_update):
+            self._note_start(report)
+
+    def _note_start(self, report: Report) -> None:
+        """Each parameter's norm, or two figures of its corner. `hooklog diff` tells by them if two runs began alike."""
+        corners = {
+            name: np.asarray(corner, np.float64) for name, corner in report.pooled.get(WEIGHT_CORNER, {}).items()
+        }
+        norms = report.pooled.get(WEIGHT_NORM, {})
+        weights = {self._prefix + name: [norm] for name, norm in norms.items() if np.isfinite(norm)} | {
+            self._prefix + name: [float(np.linalg.norm(corner)), float(corner.sum())]
+            for name, corner in corners.items()
+            if np.isfinite(corner).all()
+        }
+        if weights:
+            self._has_start = True
+            self._set(tags.START, {"step": report.facts.step, "weights": weights})
 
     def _merge_layers(self, report: Report) -> None:
         """A layer that is new, such as an expert, goes after the one that ran before it."""
@@ -66,19 +101,26 @@ class Catalog:
                 self._layers[name] = {
                     "name": self._prefix + name,
                     "class": output.layer.class_name,
-                    "shape": output.shape,
+                    # An attention or a router may be listed although its output was not recorded.
+                    "shape": output.shape if output.dtype else None,
                 }
         self._layers = {name: self._layers[name] for name in order}
 
     def add_finding(self, finding: Finding) -> None:
         tag = tags.finding_tag(finding.kind, finding.layer, self._prefix)
-        if tag not in self.texts:
-            self._finding_steps[tag] = finding.step
-            self.texts[tag] = documents.encode_finding(finding)
+        # A message may grow, as a loss spike's does with later spikes.
+        if finding.step <= self._steps.get(tag, finding.step):
+            self._steps[tag], self.texts[tag] = finding.step, documents.encode_finding(finding)
+
+    def add_bad_step(self, kept: BadStep) -> None:
+        """Its path is relative to the run's folder, which may be moved."""
+        tag = tags.bad_step_tag(kept.step, kept.rank, self._prefix)
+        text = documents.encode(tags.BAD_STEP, dataclasses.asdict(kept), prose=as_plain_markdown(str(kept)))
+        self._steps[tag], self.texts[tag] = kept.step, text
 
     def restart(self, step: int) -> None:
-        for tag in [tag for tag, since in self._finding_steps.items() if since >= step]:
-            del self._finding_steps[tag], self.texts[tag]
+        for tag in [tag for tag, since in self._steps.items() if since >= step]:
+            del self._steps[tag], self.texts[tag]
 
     def _set(self, document: str, fields: dict[str, Any]) -> None:
         self.texts[tags.tag(tags.TEXT, document, self._prefix)] = documents.encode(document, fields)

@@ -11,6 +11,7 @@ from hooklog.problems import Problems
 
 STALL_SECONDS = 15.0
 _POLLS = 100
+_RETRY_SECONDS = 0.1
 _THREAD_NAME = "hooklog"
 _STALLED = (
     f"nothing could be written for {STALL_SECONDS:.0f} s, so flush or close gave up waiting. "
@@ -19,12 +20,15 @@ _STALLED = (
 
 
 class Worker:
+    """A background thread that runs queued tasks in order, and counts the bytes that they hold."""
+
     def __init__(self, problems: Problems, stalled: str = _STALLED) -> None:
         self._problems, self._stalled = problems, stalled
         # SimpleQueue is safe to call from a finalizer, which may interrupt another call to it.
         self._tasks: queue.SimpleQueue[tuple[Callable[[], None], int] | None] = queue.SimpleQueue()
         self._bytes_in = self._bytes_out = self._finished = 0
         self._stalled_at: int | None = None
+        self._retry: Callable[[], None] | None = None
         self.seconds = 0.0
         """CPU time used, for `budget`."""
         self.is_awaited = False
@@ -36,9 +40,17 @@ class Worker:
     def backlog_bytes(self) -> int:
         return self._bytes_in - self._bytes_out
 
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
     def submit(self, task: Callable[[], None], size: int = 0) -> None:
         self._bytes_in += size
         self._tasks.put((task, size))
+
+    def retry_soon(self, task: Callable[[], None]) -> None:
+        """From the thread itself. The task runs once the queue has been empty for a moment."""
+        self._retry = task
 
     def drain(self) -> None:
         """Wait for all tasks, for as long as they make progress."""
@@ -76,8 +88,17 @@ class Worker:
         if not is_background():
             self._thread.join(seconds)
 
+    def _next(self) -> tuple[Callable[[], None], int] | None:
+        if (retry := self._retry) is None:
+            return self._tasks.get()
+        try:
+            return self._tasks.get(timeout=_RETRY_SECONDS)
+        except queue.Empty:
+            self._retry = None
+            return retry, 0
+
     def _run(self) -> None:
-        while (entry := self._tasks.get()) is not None:
+        while (entry := self._next()) is not None:
             started = time.thread_time()
             try:
                 entry[0]()

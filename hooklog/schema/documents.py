@@ -7,7 +7,12 @@ Each JSON object names its own `document`, so a reader never has to take a tag a
                  "parameters": [{"name", "layer", "shape", "tied"?}, ...]}
     settings    {"options": {...}}
     optimizers  {"optimizers": [{"class", "groups": [{...}]}]}
+    source      {"script", "commit", "modified", "versions": {...}}
+    start       {"step", "weights": {name: [norm, sum]}}
+    batch       {"prefix", "step", "tensors": [{"of", "name", "shape", "dtype", ...}]}
+    metrics     {"prefix", "metrics": [{"name"}]}, of the user's own
     finding     {"kind", "layer", "step", "message"}
+    bad_step    {"step", "kind", "examples", "path", "rank", "message", "prefix"}
 
 Names include the prefix, as tags do. Layers stand in execution order, and each `layers` document repeats
 all that its writer has seen, since the latest point is the one that TensorBoard always keeps. `ranks` lists
@@ -15,19 +20,23 @@ the ranks behind a layer's figures where those are not all of them. `tied` lists
 """
 
 import json
-import re
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from hooklog.schema import metrics, tags
+from hooklog.schema.names import as_plain_markdown, printable
 
 FORMAT_VERSION = 1
 
 
 class FindingKind(NamedTuple):
+    """What a kind of finding means, and where the Layers tab can show it."""
+
     meaning: str
     shown_by: tuple[str, ...]
     """The metrics in which it can be seen, the best first."""
+    curves: tuple[str, ...] = ()
+    """The curves of the whole model in which it can be seen, where it names no layer."""
 
 
 _OUTPUTS = (metrics.ACTIVATION_STD, metrics.FLIGHT_ACTIVATION_NORM)
@@ -59,17 +68,41 @@ KIND_TABLE = {
         "A router has come to starve most of its experts.", (metrics.ROUTER_IDLE_EXPERTS, metrics.ROUTER_MAX_LOAD)
     ),
     "loss_spike": FindingKind("The loss leaps far above its recent history.", _GRADIENTS[::-1]),
-    "stalled": FindingKind("The weights have stopped moving.", (metrics.UPDATE_RATIO, metrics.GRAD_NORM)),
-    "stale_gradient": FindingKind("Gradients are not cleared between updates.", (metrics.GRAD_NORM,)),
-    "wrong_loss": FindingKind("A loss that wants logits gets something else, or a loss broadcasts.", _OUTPUTS),
+    "stalled": FindingKind(
+        "The weights have stopped moving.", (metrics.UPDATE_RATIO,), (metrics.LEARNING_RATE, metrics.STEPPED_GRAD_NORM)
+    ),
+    "stale_gradient": FindingKind(
+        "Gradients are not cleared between updates.", (metrics.GRAD_NORM,), (metrics.TOTAL_GRAD_NORM,)
+    ),
+    "wrong_loss": FindingKind("A loss is given what its documentation rules out, or broadcasts.", _OUTPUTS),
+    "wrong_targets": FindingKind(
+        "The targets are all ignored, out of range, shifted wrongly, mostly padding, or never the end of text.",
+        _OUTPUTS,
+    ),
+    "discarded_gradient": FindingKind(
+        "Most backward passes of each update are cleared before it.", (metrics.GRAD_NORM,)
+    ),
     "underflow": FindingKind("Float16 gradients flush to zero.", _GRADIENTS),
-    "collapse": FindingKind("An output no longer depends on the example, or units are copies of each other.", _OUTPUTS),
-    "input_scale": FindingKind("The model's input is far from unit scale, and nothing normalises it.", _OUTPUTS),
-    "wrong_mode": FindingKind("A model that was training has been left in eval mode.", _OUTPUTS),
+    "collapse": FindingKind(
+        "An output no longer depends on the example or the position, or units are copies of each other.", _OUTPUTS
+    ),
+    "input_scale": FindingKind(
+        "The model's input is far from unit scale or hardly varies, and nothing normalises it.", _OUTPUTS
+    ),
+    "wrong_mode": FindingKind("A model trains in eval mode.", _OUTPUTS),
     "running_stats": FindingKind("A normalisation's running statistics are non-finite, or fit no batch.", _OUTPUTS),
     "optimizer_reset": FindingKind(
         "An optimizer's state was lost part-way.", (metrics.UPDATE_RATIO, metrics.GRAD_NORM)
     ),
+    "leak": FindingKind("An output depends on later tokens, on another example, or on masked padding.", _OUTPUTS),
+    "eval_mismatch": FindingKind(
+        "Dropout stays on in eval mode, or evaluation's inputs are scaled unlike training's.", _OUTPUTS
+    ),
+    "bad_start": FindingKind(
+        "The model starts from unfit weights, an unfilled buffer, frozen new tokens or an unloaded checkpoint.",
+        _OUTPUTS,
+    ),
+    "repeated_batch": FindingKind("Each batch comes several times in a row.", _OUTPUTS),
     "replica_drift": FindingKind("Data-parallel ranks' copies of a parameter have parted.", (metrics.GRAD_NORM,)),
 }
 KINDS = tuple(KIND_TABLE)
@@ -87,7 +120,7 @@ class Finding:
     message: str
 
     def __str__(self) -> str:
-        return f"{self.kind} in {self.layer} at step {self.step}: {self.message}"
+        return printable(f"{self.kind} in {self.layer} at step {self.step}: {self.message}")
 
 
 def encode(document: str, fields: dict[str, Any], prose: str = "") -> str:
@@ -116,9 +149,4 @@ def decode(text: str) -> dict[str, Any] | None:
 
 
 def encode_finding(finding: Finding) -> str:
-    return encode(tags.FINDING, asdict(finding), prose=_as_plain_markdown(str(finding)))
-
-
-def _as_plain_markdown(text: str) -> str:
-    """Names come from users, and must not turn into links, images or markup."""
-    return re.sub(r"[^\w .,:;%/=-]|_", lambda match: f"&#{ord(match[0])};", text)
+    return encode(tags.FINDING, asdict(finding), prose=as_plain_markdown(str(finding)))

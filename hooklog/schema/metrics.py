@@ -6,8 +6,8 @@ from enum import Enum
 from functools import lru_cache
 from typing import Literal
 
-# A magnitude spans decades, a signed value has a meaningful zero, and a share runs from 0 to 1.
-Kind = Literal["magnitude", "signed", "share", "histogram"]
+# A magnitude spans decades, a signed value has a meaningful zero, a share runs from 0 to 1, and an index has no size.
+Kind = Literal["magnitude", "signed", "share", "index", "histogram"]
 Subject = Literal["layer", "parameter", "model"]
 
 
@@ -176,7 +176,13 @@ OVERFLOW_STEPS = _row(Metric(
 
 BY_NAME = {metric.name: metric for metric in TABLE if metric.subject != "model"}
 OF_MODEL = {metric.name: metric for metric in TABLE if metric.subject == "model"}
-_CAPTURED = re.compile(f"([a-z0-9_]+?)_({'|'.join(BY_NAME)})")
+
+
+def declare(metric: Metric) -> str:
+    """Add a probe's own metric of layers or parameters to the table, and give its name."""
+    BY_NAME[metric.name] = metric
+    parse_metric.cache_clear()
+    return _row(metric)
 
 
 @lru_cache(maxsize=1024)
@@ -184,11 +190,12 @@ def parse_metric(name: str) -> Metric | None:
     """The metric of layers or parameters that `name` spells. None for one such as the `train` of `train/loss`."""
     if name in BY_NAME:
         return BY_NAME[name]
-    if match := _CAPTURED.fullmatch(name):
+    if match := re.fullmatch(f"([a-z0-9_]+?)_({'|'.join(BY_NAME)})", name):
         label, base = match.groups()
         return replace(BY_NAME[base], label=label, title=f"{BY_NAME[base].title} ({label})")
     return None
 
 
 def menu_order(metric: Metric) -> tuple[str, int]:
-    return metric.label, list(BY_NAME).index(metric.base)
+    """A metric of the user's own comes last."""
+    return metric.label, [*BY_NAME, metric.base].index(metric.base)

@@ -9,12 +9,21 @@ FORMAT = "format"
 LAYERS = "layers"
 SETTINGS = "settings"
 OPTIMIZERS = "optimizers"
+SOURCE = "source"
+START = "start"
+BATCH = "batch"
+METRICS = "metrics"
 FINDING = "finding"
+BAD_STEP = "bad_step"
 
 
 def tag(metric: str, name: str, prefix: str = "", label: str = "") -> str:
     """`prefix` is a watcher's, with its dot; `label` is a capture's."""
     return f"{label}_{metric}/{prefix}{name}" if label else f"{metric}/{prefix}{name}"
+
+
+def bad_step_tag(step: int, rank: int, prefix: str = "") -> str:
+    return tag(TEXT, f"{BAD_STEP}.{step}.{rank}", prefix)
 
 
 def finding_tag(kind: str, layer: str, prefix: str = "") -> str:

@@ -34,7 +34,7 @@ def write(writer: Any, events: Sequence[bytes]) -> None:
 
 @contextmanager
 def _fast_checksum(records: Any) -> Iterator[None]:
-    """Its own is pure Python, and would keep the GIL from training for 0.2 ms a layer. The bytes are the same."""
+    """The writer's own checksum is pure Python, and would hold the GIL for 0.2 ms a layer. The bytes are the same."""
     file = getattr(records, "_writer", None) if type(records) is RecordWriter else None
     if file is None or "write" in vars(records):
         yield
@@ -47,7 +47,7 @@ def _fast_checksum(records: Any) -> Iterator[None]:
 
 
 def _wait_until_drained(background: Any) -> None:
-    """Its queue holds ten events and then blocks the user's own logging. So does `flush`, for as long as it waits."""
+    """The writer's queue holds ten events and then blocks the user's own logging. So does a waiting `flush`."""
     queue, thread = getattr(background, "_byte_queue", None), getattr(background, "_worker", None)
     if queue is None or thread is None:
         return

@@ -12,7 +12,7 @@ _VALUES_PER_EVENT = 2000
 
 
 def events_of(entry: Entry, bins: int, folds_tails: bool) -> list[bytes]:
-    """As few as will do."""
+    """The entry's figures, in as few serialized events as will hold them."""
     events: list[list[bytes]] = []
     room = 0
     for values, count in _encoded(entry, bins, folds_tails):

@@ -7,6 +7,7 @@ import shlex
 import sys
 import tempfile
 import time
+import uuid
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -18,28 +19,42 @@ _SNIFFED_BYTES = 4 * 2**20
 _STORES_THAT_APPEND = ("memory", "sftp", "ssh", "smb", "hdfs")
 PART = ".part"
 """In the name of a file that only continues another, where a store cannot append."""
+OWN_SUBFOLDER = "hooklog-events"
+"""Where hooklog's files go when another writer has the run's folder, and TensorBoard could follow only one of them."""
 
 
 class Folder:
+    """The few file operations that a run needs, alike on a disk and on a store."""
+
     def __init__(self, location: str) -> None:
         self._given = location
         self._remote: Any = None
         self.can_append = True
+        self.has_one_live_file = False
+        """TensorBoard never returns to a file here once it has seen one with a later name."""
         if "://" in location and not location.startswith("file://"):
             self._remote, self._path = _open_remote(location)
             self.identity = location.rstrip("/")
             self.can_append = location.partition("://")[0] in _STORES_THAT_APPEND
+            self.has_one_live_file = not location.startswith("gs://")
         else:
             # Absolute, so that a later chdir does not move the run.
             self.identity = self._path = _resolved(location)
 
     @property
     def location(self) -> str:
-        """As the user spelled it, for as long as that leads here."""
+        """The folder as the user spelled it, for as long as that leads here."""
         try:
             return self._given if self._remote is not None or _resolved(self._given) == self._path else self._path
         except OSError:  # the working directory has been deleted
             return self._path
+
+    @property
+    def is_remote(self) -> bool:
+        return self._remote is not None
+
+    def subfolder(self, name: str) -> "Folder":
+        return Folder(f"{self.identity}/{name}")
 
     def check_writable(self) -> None:
         try:
@@ -47,9 +62,10 @@ class Folder:
             if self._remote is None:
                 tempfile.TemporaryFile(dir=self._path).close()
             else:
-                probe = f".hooklog-{os.getpid()}"
-                self.append(probe, b"\n")
-                self.remove(probe)
+                probe = f".hooklog-{uuid.uuid4().hex}"
+                self.put(probe, b"\n")
+                with contextlib.suppress(Exception):  # many buckets allow no deleting, and a run needs none
+                    self.remove(probe)
         except Exception as error:
             raise ConfigError(f"Cannot write to the folder {self.location}: {error}. Choose another.") from error
 
@@ -58,8 +74,11 @@ class Folder:
 
     def append(self, name: str, data: bytes) -> None:
         # Some stores append only to a file that exists.
-        appends = self._remote is None or (self.can_append and self.still_holds(name))
-        with self._open(name, "ab" if appends else "wb") as file:
+        with self._open(name, "ab" if self._remote is None or self.still_holds(name) else "wb") as file:
+            file.write(data)
+
+    def put(self, name: str, data: bytes) -> None:
+        with self._open(name, "wb") as file:
             file.write(data)
 
     def remove(self, name: str) -> None:
@@ -69,15 +88,15 @@ class Folder:
         return bool((os.path if self._remote is None else self._remote).exists(f"{self._path}/{name}"))
 
     def event_files(self) -> dict[str, int]:
-        """Their sizes, by name. A file's later parts count as its own."""
+        """The sizes of the folder's event files, by name. A file's later parts count as its own."""
         try:
             if self._remote is None:
                 found = {file.name: file.stat().st_size for file in os.scandir(self._path) if "tfevents" in file.name}
             else:
                 self._remote.invalidate_cache(self._path)
                 found = {file["name"].rpartition("/")[2]: file["size"] for file in self._remote.ls(self._path, True)}
-        except OSError:
-            return {}  # only warnings depend on this
+        except Exception:
+            return {}  # no write should fail for want of a listing
         sizes: Counter[str] = Counter()
         for name, size in found.items():
             if "tfevents" in name:

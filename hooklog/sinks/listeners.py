@@ -1,5 +1,6 @@
 """The user's own `on_sample` functions. Samples wait here for the training thread."""
 
+import threading
 from collections import deque
 from collections.abc import Callable
 
@@ -9,9 +10,12 @@ SampleListener = Callable[[int, dict[str, float]], object]
 
 
 class ListenerSink:
+    """Queues each sample's scalars on the background thread, and gives them to `on_sample` on the training thread."""
+
     def __init__(self) -> None:
         self.listeners: list[SampleListener] = []
         self.waiting: deque[tuple[int, dict[str, float]]] = deque()
+        self._announcing = threading.Lock()
 
     def __str__(self) -> str:
         return "on_sample"
@@ -25,11 +29,16 @@ class ListenerSink:
                 self.waiting.append((entry.step, {tag: float(value) for tag, value in tagged}))
 
     def announce(self) -> None:
-        """On the training thread."""
-        while self.waiting:
-            step, scalars = self.waiting.popleft()
-            for listener in tuple(self.listeners):
-                listener(step, dict(scalars))
+        """On the training thread. A listener that flushes or closes comes back here, and must finish first."""
+        if not self._announcing.acquire(blocking=False):
+            return
+        try:
+            while self.waiting:
+                step, scalars = self.waiting.popleft()
+                for listener in tuple(self.listeners):
+                    listener(step, dict(scalars))
+        finally:
+            self._announcing.release()
 
     def close(self) -> None:
         pass

@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 import sys
+import threading
 import zlib
 from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache, partial
@@ -11,7 +12,7 @@ from typing import Any
 
 from hooklog.schema.documents import Finding
 from hooklog.sinks.sink import Entry
-from hooklog.sinks.tracker import MAX_KEYS, Host, Row, logger_of
+from hooklog.sinks.tracker import MAX_KEYS, Host, Row, TrackerRun, logger_of
 
 _BATCH = 1000
 _KEY_LENGTH = 250
@@ -19,21 +20,28 @@ _TAG_LENGTH = 5000
 _NOT_IN_A_KEY = re.compile(r"[^/\w.\- ]" if os.name == "nt" else r"[^/\w.\- :]")
 
 
-def find_run(host: Host) -> "MlflowRun | None":
+def find_run(host: Host, last: TrackerRun | None) -> TrackerRun | None:
     if (logger := logger_of(host, "MLFlowLogger")) is not None:
+        if last is not None:
+            return last
         client = logger.experiment
         return MlflowRun(logger.run_id, lambda: client)
     mlflow = sys.modules.get("mlflow")
     if mlflow is None or (run := mlflow.active_run()) is None:
-        return None
+        # Each thread has an active run of its own, so only the thread that had one can tell that it has ended.
+        return last if isinstance(last, MlflowRun) and last.thread is not threading.current_thread() else None
+    if last is not None and last.id == run.info.run_id:
+        return last
     return MlflowRun(run.info.run_id, partial(mlflow.MlflowClient, mlflow.get_tracking_uri()))
 
 
 class MlflowRun:
-    is_over = waits_for_the_user = False
+    """The `TrackerRun` of MLflow: scalars go to one run in batches, and findings become its tags."""
+
+    waits_for_the_user = False
 
     def __init__(self, run_id: str, connect: Callable[[], Any]) -> None:
-        self.id, self._connect = run_id, connect
+        self.id, self._connect, self.thread = run_id, connect, threading.current_thread()
 
     @cached_property
     def _client(self) -> Any:

@@ -23,12 +23,14 @@ class Entry:
 
 @dataclass
 class Delivery:
+    """What a sink is given in one write: figures, new findings and the run's documents."""
+
     step: int
-    """The one that it is about. Entries may be of the steps that led up to it."""
+    """The latest step. Entries may be of the steps that led up to it."""
     entries: Sequence[Entry]
     """Each tag's steps only go up, until the run is resumed."""
     findings: Sequence[Finding]
-    """Those made since the last delivery."""
+    """The findings made since the last delivery."""
     documents: Mapping[str, str]
     """All the run's texts by tag, as they now stand."""
     attempt: int
@@ -36,12 +38,12 @@ class Delivery:
 
 
 class Sink(Protocol):
-    """Only rank 0 has sinks, and only its background thread calls them. A failure in one spares the others.
+    """A destination for a run. Only rank 0 has sinks, and only its background thread calls them.
 
-    Its `str` names it in the warning.
+    A failure in one spares the others, and the warning names the sink by its `str`.
     """
 
     def write(self, delivery: Delivery) -> None:
-        """When this returns it is stored or sent, so there is nothing to flush."""
+        """When this returns the delivery is stored or sent, so there is nothing to flush."""
 
     def close(self) -> None: ...

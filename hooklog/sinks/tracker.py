@@ -11,13 +11,15 @@ from hooklog.schema.documents import Finding
 from hooklog.sinks.sink import Entry
 
 MAX_KEYS = 5000
-"""In one run, from all its watchers. W&B advises fewer than 10,000, and the user needs room too."""
+"""The most keys in one run, from all its watchers. W&B advises fewer than 10,000, and the user needs room too."""
 
 _FIRST = (tags.OVERVIEW, metrics.GRAD_OUTPUT_NORM, metrics.ACTIVATION_STD, metrics.GRAD_NORM, metrics.DEAD_UNITS)
 _keys_by_run: dict[str, set[str]] = defaultdict(set)
 
 
 class Row(NamedTuple):
+    """One step's figures by tag, as they wait to be sent to a tracker."""
+
     step: int
     wall_time: float
     values: dict[str, Any]
@@ -29,7 +31,7 @@ class Host(NamedTuple):
     config: Config
     problems: Problems
     loggers: Sequence[Any]
-    """Lightning's, if it is the Trainer."""
+    """The loggers of a Lightning Trainer."""
     finish_sending: Callable[[], None]
     """Returns when every finished step has been sent."""
 
@@ -38,12 +40,11 @@ class TrackerRun(Protocol):
     """A run that the user has started. It is found on the training thread, and used on others."""
 
     id: str
-    is_over: bool
     waits_for_the_user: bool
     """`send` can block for as long as the user logs nothing, so nothing else may wait for it."""
 
     def figures_of(self, entry: Entry) -> Mapping[str, Mapping[str, Any]]:
-        """Those that it takes, by stem."""
+        """The figures that this tracker takes, by stem."""
 
     def send(self, take: Callable[[], Row | None]) -> None:
         """Send at least the next row."""

@@ -28,7 +28,7 @@ def event(step: int, wall_time: float, entries: Sequence[bytes]) -> bytes:
 
 
 def scalars(stem: str, values: Mapping[str, float]) -> bytes:
-    """Their entries, joined. Each is tagged with `stem` and its name."""
+    """The scalars' entries, joined. Each is tagged with `stem` and its name."""
     sizes = [*map(abs, filter(None, values.values()))]
     if sizes and not _LEAST <= min(sizes) <= max(sizes) <= _MOST:
         return b"".join(_scalar(stem, name, value) for name, value in values.items())

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from hooklog.stats import estimates, summary
-from hooklog.stats.readings import Data, Norm, RowFigures, ScaledNorm, Units, Values, host
+from hooklog.stats.readings import Data, Drawn, Norm, RowFigures, ScaledNorm, Units, Values, host, unpacked
 from hooklog.stats.summary import Array, Summary
 
 Figure = TypeVar("Figure")
@@ -17,20 +17,28 @@ Figure = TypeVar("Figure")
 
 @dataclass(frozen=True)
 class Accumulator(Generic[Figure]):
+    """How one kind of reading becomes a figure, and how the figures of pieces, calls and ranks pool."""
+
     figures: Callable[[Sequence[Any]], list[Figure]]
-    """One for each reading that has reached the host. A figure serves as a reading too."""
+    """Gives a figure for each reading that has reached the host. A figure serves as a reading too."""
     pool: Callable[[Sequence[Figure], int | None], Figure]
-    """With at most so many drawn values."""
+    """Gives the figure of the joined tensors, with at most so many drawn values."""
     divided: Callable[[Figure, float], Figure] = lambda figure, _: figure
-    """As if the tensor had been divided."""
+    """Gives the figure as if the tensor had been divided by a loss scale."""
     thinned: Callable[[Figure, int], Figure] = lambda figure, _: figure
-    """With at most so many drawn values, to be sent to rank 0."""
+    """Gives the figure with at most so many drawn values, to be sent to rank 0."""
 
 
 def norms_of(readings: Sequence[Norm]) -> list[float]:
+    if set(map(type, readings)) <= {float}:
+        return list(readings)  # type: ignore[arg-type]
     plain = [item.product() if isinstance(item, ScaledNorm) else item for item in readings]
     found = iter(summary.norms([host(item) for item in plain if not isinstance(item, float)]))
     return [item if isinstance(item, float) else next(found) for item in plain]
+
+
+def is_zero(norm: Sequence[Norm]) -> bool:
+    return not any(norms_of(norm))
 
 
 def pool_norms(norms: Sequence[float], most: int | None = None) -> float:
@@ -60,7 +68,7 @@ def _compare_units(readings: Sequence[Units]) -> list[Array]:
 
 
 def is_surely_all_on(units: Units | bytes) -> bool:
-    """As far as a hook can tell with no sync and next to no work."""
+    """Whether every unit is on, as far as a hook can tell with no sync and next to no work."""
     if isinstance(units, bytes):
         return 0 not in units
     return isinstance(units.high, np.ndarray) and units.high.ndim == 1 and bool(units.high.min() > 0)
@@ -73,12 +81,14 @@ def _pool_units(parts: Sequence[Array], most: int | None) -> Array:
     return parts[0] if len(parts) == 1 else np.any(parts, axis=0)
 
 
-def _summarize(readings: Sequence[Values | Summary]) -> list[Summary]:
+def _summarize(readings: Sequence[Drawn]) -> list[Summary]:
     whole = [host(item.draw).ravel() for item in readings if isinstance(item, Values) and item.figures is None]
     described = iter(summary.describe_all(whole))
     summaries = []
     for item in readings:
-        if isinstance(item, Summary):
+        if isinstance(item, bytes):
+            summaries.append(unpacked(item))
+        elif isinstance(item, Summary):
             summaries.append(item)
         elif item.figures is None:
             summaries.append(next(described))
@@ -103,12 +113,12 @@ def _thinned(values: Summary, most: int) -> Summary:
     return values if values.draw.size <= most else replace(values, draw=summary.redraw([values], most))
 
 
-def _arrays(readings: Sequence[Data]) -> list[Array]:
+def arrays_of(readings: Sequence[Data]) -> list[Array]:
     return [host(reading).astype(np.float64) for reading in readings]
 
 
 def _stacked(parts: Sequence[Array]) -> Array:
-    """Padded with zeros, since one module may run attentions or routers of several sizes."""
+    """The parts are padded with zeros, since one module may run attentions or routers of several sizes."""
     stacked = np.zeros((len(parts), *np.max([part.shape for part in parts], axis=0)))
     for padded, part in zip(stacked, parts):
         padded[..., : part.shape[-1]] = part
@@ -121,11 +131,11 @@ def _pool_heads(parts: Sequence[Array], most: int | None) -> Array:
     return np.stack([peaks.max(0, initial=-np.inf, where=queries > 0), sums.sum(0), queries.sum(0)])
 
 
-HEADS: Accumulator[Array] = Accumulator(_arrays, _pool_heads)
-TOTALS: Accumulator[Array] = Accumulator(_arrays, lambda parts, _: _stacked(parts).sum(0))
+HEADS: Accumulator[Array] = Accumulator(arrays_of, _pool_heads)
+TOTALS: Accumulator[Array] = Accumulator(arrays_of, lambda parts, _: _stacked(parts).sum(0))
 VALUES: Accumulator[Summary] = Accumulator(_summarize, summary.pool, Summary.divided, _thinned)
 NORM: Accumulator[float] = Accumulator(norms_of, pool_norms, truediv)
 UNITS: Accumulator[Array] = Accumulator(_units_on, _pool_units)
 LEAST_NORM: Accumulator[float] = Accumulator(norms_of, lambda norms, _: min(norms))
-FIRST: Accumulator[Array] = Accumulator(_arrays, lambda arrays, _: arrays[0])
-SIDE_BY_SIDE: Accumulator[Array] = Accumulator(_arrays, lambda arrays, _: np.stack(arrays))
+FIRST: Accumulator[Array] = Accumulator(arrays_of, lambda arrays, _: arrays[0])
+SIDE_BY_SIDE: Accumulator[Array] = Accumulator(arrays_of, lambda arrays, _: np.stack(arrays))

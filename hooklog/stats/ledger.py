@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import chain, repeat
+from itertools import chain
 from typing import Any, Generic, NamedTuple
 
 from hooklog.stats.accumulators import Accumulator, Figure
@@ -18,7 +18,7 @@ class Channel(Generic[Figure]):
     name: str
     accumulator: Accumulator[Figure]
     is_gradient: bool = False
-    """It is divided by the loss scale, and dropped from a step that overflowed."""
+    """The reading is divided by the loss scale, and dropped from a step that overflowed."""
     of_parameters: bool = False
     """Data-parallel ranks hold copies of one tensor, where otherwise each has a part of the batch."""
 
@@ -88,6 +88,7 @@ class Ledger:
                     readings[:] = [channel.accumulator.pool(channel.accumulator.figures(ready), most), *waiting]
 
     def size_in_bytes(self) -> int:
-        """Units are small, or share the array of another reading."""
+        """Units from a device are not counted: they are small, or share the array of another reading."""
         held = [*chain.from_iterable(chain.from_iterable(map(dict.values, self.entries.values())))]
-        return _BOOKKEEPING_BYTES * len(held) + sum(map(getattr, held, repeat("nbytes"), repeat(0)))
+        sizes = [len(it) if type(it) is bytes else getattr(it, "nbytes", 0) for it in held if type(it) is not float]
+        return _BOOKKEEPING_BYTES * len(held) + sum(sizes)

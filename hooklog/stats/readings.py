@@ -1,6 +1,7 @@
 """What a hook leaves behind for a tensor."""
 
 import math
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -8,6 +9,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from hooklog.stats.summary import Array, Summary
+
+
+class NotLandedError(RuntimeError):
+    """A reading's copy to the host has failed."""
 
 
 class PendingCopy:
@@ -54,7 +59,7 @@ def host(data: Data) -> Array:
         return data
     array = data.array
     if array is None:
-        raise RuntimeError("its figures never left the device")
+        raise NotLandedError("its figures never left the device")
     if array.dtype == np.uint16:  # a bfloat16 is the upper half of a float32
         array = data.array = np.left_shift(array, 16, dtype=np.uint32).view(np.float32)
     elif array.dtype == np.float16:
@@ -108,10 +113,22 @@ class ScaledNorm:
         return float(math.prod(host(self.factors).tolist()))
 
 
+PACKED_HEAD = struct.Struct("=3q5d")
+_FLOAT32 = np.dtype(np.float32)
+
+
+def unpacked(packed: bytes) -> Summary:
+    """The C kernels give figures and draw as one string of bytes, which costs a hook no Python and no collection."""
+    size, nonfinite, poisoned, low, high, mean, std, zeros = PACKED_HEAD.unpack_from(packed)
+    draw = np.frombuffer(packed, _FLOAT32, -1, PACKED_HEAD.size)
+    return Summary(size, draw, low, high, mean, std, nonfinite, poisoned > 0, zeros)
+
+
+Drawn = Values | Summary | bytes
 # A norm reading is the norm itself, or any vector that has that norm.
 Norm = float | ScaledNorm | Data
 # Units that were looked at on the spot are bytes: 1 for each that is on, else 0.
-Reading = Values | Summary | Units | bytes | Norm
+Reading = Drawn | Units | bytes | Norm
 
 
 class Reader(Protocol):
@@ -126,7 +143,7 @@ class Reader(Protocol):
     def units(self, axis: int, floor: float | None, with_values: bool, /) -> Units | bytes:
         """Which units along `axis` rise above 0, or fall below `floor`. `with_values` says that `values` comes next."""
 
-    def values(self) -> list[Values | Summary]: ...
+    def values(self) -> list[Drawn]: ...
 
     def norm(self) -> list[Norm]: ...
 

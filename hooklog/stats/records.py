@@ -1,15 +1,16 @@
 """One step's numbers: a `Snapshot` as the training thread hands it over, a `Report` once it is pooled."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from hooklog.stats.accumulators import Figure
+from hooklog.stats.batch import BatchReading
 from hooklog.stats.evidence import LoopEvidence
 from hooklog.stats.ledger import Channel, Ledger, Placement
-from hooklog.stats.readings import Data, Number, host
+from hooklog.stats.readings import Data, Norm, Number, host
 
 
 class Role(Enum):
@@ -26,12 +27,16 @@ class Role(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Layer:
+    """What is known of a recorded module or tap from its name and class."""
+
     name: str
     class_name: str
     role: Role = Role.OTHER
     unit_axis: int | None = None
     stock: bool = False
-    """Its backward is PyTorch's own, so a fault in a gradient that passes through it lies elsewhere."""
+    """The layer's backward is PyTorch's own, so a fault in a gradient that passes through it lies elsewhere."""
+    vocabulary: int = 0
+    """The number of an embedding's rows."""
 
 
 class Output(NamedTuple):
@@ -43,6 +48,8 @@ class Output(NamedTuple):
 
 
 class Parameter(NamedTuple):
+    """What the run's `layers` document says of one parameter."""
+
     layer: str
     shape: tuple[int, ...]
     tied: tuple[str, ...] = ()
@@ -53,7 +60,8 @@ class Segment(NamedTuple):
     """Gradients that share one loss scale."""
 
     ledger: Ledger
-    scale: Data | None
+    scale: Number | None
+    """0 where it is not known."""
 
 
 @dataclass(slots=True, eq=False)
@@ -63,12 +71,16 @@ class Loss:
     terms: list[Number] | None
     """None where it cannot be had truly."""
     scale: Number | None = None
-    reached: int = -1
-    """While it awaits an update: a bit for each witness that holds its gradient. See `capture.losses`."""
+    checks: Sequence[Sequence[list[Norm]]] = ()
+    """For each parameter that it fed, the norms of the gradient after each change in place. A zero means cleared."""
+    earlier: "Loss | None" = None
+    """The same pass's, as an earlier update may have used it. Only one of them counts."""
 
 
 @dataclass(slots=True)
 class StepScalars:
+    """The losses and logged values of one step, which may still be on a device."""
+
     step: int | None = None
     """None until the step has ended."""
     wall_time: float = 0.0
@@ -77,6 +89,8 @@ class StepScalars:
 
 
 class StepFigures(NamedTuple):
+    """The loss and logged values of one step, as plain numbers."""
+
     step: int
     wall_time: float
     values: dict[str, float]
@@ -105,12 +119,16 @@ class Facts:
     gradients_whole: bool = True
     """No parameter's gradient had to be left out, so their joint norm is the model's."""
     evidence: LoopEvidence = field(default_factory=LoopEvidence)
-    is_bare: bool = False
-    """No step was sampled. It only carries the scalars of steps, and perhaps evidence."""
+    has_no_sample: bool = False
+    """No step was sampled. The snapshot carries only the scalars of steps, and perhaps evidence."""
+    is_interim: bool = False
+    """The snapshot has no sample, and is sent early so that the scalars are written soon. More steps are to come."""
 
 
 @dataclass
 class Snapshot:
+    """The raw readings of one sample, and the scalars of the steps before it, as they leave the training thread."""
+
     facts: Facts
     ledger: Ledger = field(default_factory=Ledger)
     segments: list[Segment] = field(default_factory=list)
@@ -122,6 +140,9 @@ class Snapshot:
     """Adds what can be decided only once the readings are on the host."""
     scalars: list[StepScalars] = field(default_factory=list)
     """Of the steps since the last snapshot."""
+    batch: BatchReading | None = None
+    is_overflow_noted: bool = False
+    """The schedule was told as the step ended, and need not be again when the copy lands."""
 
     @property
     def overflowed(self) -> bool:
@@ -146,6 +167,11 @@ class Report:
     scale: float | None = None
     ranks: dict[str, list[int]] = field(default_factory=dict)
     """The ranks behind a layer's figures, where those are not all of them."""
+
+    @property
+    def batch(self) -> list[dict[str, Any]]:
+        """The statistics of what the model and the losses were given, as the run's `batch` document holds them."""
+        return self.facts.evidence.batch.rows()
 
     def __getitem__(self, channel: Channel[Figure]) -> dict[str, Figure]:
         return self.pooled[channel]

@@ -18,7 +18,7 @@ _BATCH_VALUES = 2**16
 
 @dataclass(slots=True)
 class Summary:
-    """The four statistics cover the finite values, and are NaN where none is known."""
+    """A tensor's statistics and drawn values. The four statistics cover finite values, and are NaN if none is known."""
 
     size: int
     draw: Array
@@ -52,7 +52,7 @@ class Summary:
         return math.hypot(self.mean, self.std)
 
     def share_of_zeros(self) -> float:
-        """Among the drawn values."""
+        """The share of the drawn values that are exactly 0."""
         return int(np.count_nonzero(self.draw == 0)) / self.draw.size if self.zeros is None else self.zeros
 
     def divided(self, by: float) -> "Summary":
@@ -67,7 +67,7 @@ class Summary:
 
 
 def describe(values: Array) -> Summary:
-    """The careful way: right at any magnitude and offset, and past any non-finite value."""
+    """Summarize every value, in a way that is right at any magnitude and offset, and past any non-finite value."""
     is_finite = np.isfinite(values)
     nonfinite = values.size - int(np.count_nonzero(is_finite))
     finite = (values[is_finite] if nonfinite else values).astype(np.float64)

@@ -1,5 +1,6 @@
 """What a run holds and in which order, from its documents and tag names. Both readers share it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,6 +8,7 @@ from typing import Any
 
 from hooklog.errors import RunError
 from hooklog.schema import documents, metrics, tags
+from hooklog.schema.bad_steps import BadStep
 from hooklog.schema.documents import Finding
 from hooklog.schema.metrics import OF_MODEL, Metric, menu_order
 from hooklog.version import VERSION
@@ -15,6 +17,10 @@ from hooklog.view.owners import Fields, Owner, entries, prefix_of_document
 _GRADIENT_NORMS = (metrics.GRAD_NORM, metrics.GRAD_OUTPUT_NORM)
 # For a run without hooklog's own loss. These are the names under which Trainers and tutorials log it.
 _USERS_LOSSES = ("train/loss", "train_loss", "train_loss_step", "loss/train", "Loss/train", "loss")
+_EVALUATION = "(?:eval|evaluation|val|valid|validation|dev|test)"
+_EVALUATION_LOSS = re.compile(f"(?:{_EVALUATION}[/_. ]loss|loss[/_. ]{_EVALUATION})(?:_epoch)?", re.IGNORECASE)
+EVALUATION_LOSS = "evaluation_loss"
+_MOST_EVALUATION_LOSSES = 2
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,8 @@ class ModelPart:
 
 
 class RunCatalog:
+    """A run's layers, parameters, metrics, findings and settings, with none of its points."""
+
     def __init__(
         self, run: str, texts: Sequence[tuple[str, Fields]], owned: Mapping[str, Owner], scalars: Collection[str]
     ) -> None:
@@ -43,11 +51,29 @@ class RunCatalog:
         _check_format(run, found[tags.FORMAT])
 
         self.owned = owned
+        self.prefixes = sorted(
+            {prefix_of_document(tag, tags.FORMAT) for tag, fields in texts if fields["document"] == tags.FORMAT}
+        )
+        """One for each watcher."""
         self.curves = _curves(owned, scalars)
         """The scalars of a whole model, by tag. The loss comes first."""
         self.findings = _findings(found[tags.FINDING])
+        self.bad_steps = _bad_steps(found[tags.BAD_STEP])
+        """Their paths are relative to the run's folder."""
         self.settings = _settings(texts)
         """The latest options and optimizer settings, under names such as `every` and `optimizer.lr`."""
+        self.source = _source(found[tags.FORMAT][-1], found[tags.SOURCE])
+        """The `script`, its `commit` and each library's version, as far as the latest writer knew them."""
+        self.starts: dict[tuple[int, str], list[float]] = {
+            (fields["step"], name): figures
+            for fields in found[tags.START]
+            for name, figures in fields["weights"].items()
+        }
+        """By step and parameter, two figures of some weights as a writer first saw them."""
+        self.batches: dict[str, tuple[int, list[Fields]]] = {
+            fields["prefix"]: (fields["step"], entries(fields, "tensors")) for fields in found[tags.BATCH]
+        }
+        """By prefix, the latest sample's step, and statistics of what the model and the loss were given in it."""
 
         self.recorded: dict[str, set[str]] = {}
         by_name, prefixes = {}, {"layer": dict[str, str](), "parameter": dict[str, str]()}
@@ -61,8 +87,12 @@ class RunCatalog:
         """The scalars of layers and parameters that samples hold."""
 
         self.layers: dict[str, ModelPart] = {}
+        of_outputs = (name for name, metric in by_name.items() if metric.record not in ("attention", "routing"))
+        with_output = set[str]().union(*(self.recorded[name] for name in of_outputs))
         for name, prefix, entry in _entries(found[tags.LAYERS], "layers", prefixes["layer"]):
-            facts = entry.get("class"), entry.get("shape"), entry.get("ranks")
+            # Early versions stored the shape of a scalar for an attention or a router whose output they never saw.
+            shape = None if entry.get("shape") == [] and name not in with_output else entry.get("shape")
+            facts = entry.get("class"), shape, entry.get("ranks")
             self.layers[name] = ModelPart(name, name, len(self.layers), prefix, *facts)
         parameters, depth = [], -1
         for name, prefix, entry in _entries(found[tags.LAYERS], "parameters", prefixes["parameter"]):
@@ -75,6 +105,18 @@ class RunCatalog:
 
     def parts(self, metric: Metric) -> dict[str, ModelPart]:
         return self.parameters if metric.of_parameters else self.layers
+
+    def captured(self) -> dict[str, list[Metric]]:
+        """The scalars of layers that each capture holds, by its label."""
+        found = defaultdict(list)
+        for metric in self.metrics.values():
+            if metric.label and metric.kind != "histogram":
+                found[metric.label].append(metric)
+        return found
+
+    def losses(self) -> list[str]:
+        """The tags of the training loss: one for each watcher."""
+        return [tag for tag, owner in self.curves.items() if owner.metric.base == metrics.LOSS]
 
     def scalar_metric(self, name: str) -> Metric:
         """The metric that a heatmap was asked for."""
@@ -103,7 +145,14 @@ def _curves(owned: Mapping[str, Owner], scalars: Collection[str]) -> dict[str, O
         meaning = "Logged by your own code, and taken for the loss by its name."
         for tag in [tag for tag in _USERS_LOSSES if tag in scalars][:1]:
             found[tag] = Owner("", replace(OF_MODEL[metrics.LOSS], title=tag, meaning=meaning), tag)
-    places = {base: place for place, base in enumerate(OF_MODEL)}
+    logged = {tag: tag for tag in scalars} | {tag: owner.metric.base for tag, owner in found.items()}
+    evaluations = sorted((tag for tag, name in logged.items() if _EVALUATION_LOSS.fullmatch(name)), key=str.lower)
+    for tag in sorted(evaluations, key=lambda tag: "test" in tag.lower())[:_MOST_EVALUATION_LOSSES]:
+        prefix, _, name = found.get(tag, ("", None, tag))
+        meaning = "Logged by your own code, at steps of its choosing, and taken for an evaluation loss by its name."
+        metric = replace(OF_MODEL[metrics.LOSS], base=EVALUATION_LOSS, title=name, meaning=meaning)
+        found[tag] = Owner(prefix, metric, name)
+    places = {base: place for place, base in enumerate(dict.fromkeys([metrics.LOSS, EVALUATION_LOSS, *OF_MODEL]))}
     return dict(sorted(found.items(), key=lambda item: (places.get(item[1].metric.base, len(places)), item[0])))
 
 
@@ -128,8 +177,18 @@ def _findings(found: list[Fields]) -> list[Finding]:
     ]
     earliest: dict[tuple[str, str], Finding] = {}
     for finding in sorted(complete, key=lambda finding: (finding.step, finding.kind, finding.layer)):
-        earliest.setdefault((finding.kind, finding.layer), finding)
+        # Of one finding's documents the last has the whole message.
+        if earliest.get((finding.kind, finding.layer), finding).step == finding.step:
+            earliest[finding.kind, finding.layer] = finding
     return list(earliest.values())
+
+
+def _bad_steps(found: list[Fields]) -> list[BadStep]:
+    """A resumed run may come to the same step again, and then writes over its file."""
+    kinds = {"step": int, "kind": str, "examples": list, "path": str, "rank": int, "message": str, "prefix": str}
+    complete = (one for one in found if all(isinstance(one.get(key), kind) for key, kind in kinds.items()))
+    by_path = {fields["path"]: BadStep(**{key: fields[key] for key in kinds}) for fields in complete}
+    return sorted(by_path.values(), key=lambda one: (one.step, one.prefix, one.rank))
 
 
 def _settings(texts: Iterable[tuple[str, Fields]]) -> dict[str, Any]:
@@ -146,6 +205,13 @@ def _settings(texts: Iterable[tuple[str, Fields]]) -> dict[str, Any]:
                     place = f"{stem}.group{number + 1}" if number else stem
                     settings |= {f"{place}.{name}": value for name, value in group.items()}
     return settings
+
+
+def _source(written_by: Fields, found: list[Fields]) -> dict[str, str]:
+    fields = found[-1] if found else {}
+    commit = fields.get("commit") and str(fields["commit"])[:12] + " with local changes" * bool(fields.get("modified"))
+    known = {"script": fields.get("script"), "commit": commit, **fields.get("versions", {})}
+    return {name: str(value) for name, value in (known | {"hooklog": written_by.get("hooklog")}).items() if value}
 
 
 def _entries(found: list[Fields], key: str, recorded: dict[str, str]) -> Iterator[tuple[str, str, Fields]]:

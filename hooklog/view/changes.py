@@ -11,13 +11,15 @@ from hooklog.schema.metrics import Metric, Phase
 from hooklog.view import text
 from hooklog.view.catalog import ModelPart, RunCatalog
 from hooklog.view.figures import NO_POINTS, Figures, Points, points_by_name, value_at
+from hooklog.view.origin import NO_ORIGIN, Origin, origin_at
 
 _COMPARED = 8
 # Scores are logarithms of factors. Changes within 15% of each other count as equal, and the earlier goes first.
 _TIE = math.log(1.15)
 _LEAST = math.log(1.05)
-_CLEAR = math.log(2)
 _TO_OR_FROM_ZERO = math.log(1e6)
+_THINNED = Origin("TensorBoard has dropped samples. hooklog report --step reads them all, and can tell an origin.")
+_NOT_RECORDED = Origin("Only the flight recorder could tell where a change at that step began.")
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Change:
 
 @dataclass(frozen=True)
 class Changes:
+    """The answer to what changed most at one step, and where that began."""
+
     step: int | None
     """The step that was looked at: the one asked for, or else the nearest sample."""
     by_flight_recorder: bool
@@ -49,7 +53,9 @@ class Changes:
     ranked: list[Change]
     """The largest of each layer's changes, from the largest down."""
     origin: Change | None = None
-    """The first large change in the order of computing."""
+    """The layer in which something began at this very step, if the figures show one."""
+    origin_lead: str = ""
+    """The words before the origin's name."""
 
 
 def changes_at(figures: Figures, asked: int) -> Changes:
@@ -66,8 +72,7 @@ def changes_at(figures: Figures, asked: int) -> Changes:
         step = next((sampled for sampled in steps if sampled >= asked), steps[-1])
         lead = "Against"
         if step != asked:
-            is_thinned = figures.thinned_at is not None and len(steps) >= figures.thinned_at
-            reason = "was not sampled, or TensorBoard dropped it" if is_thinned else "was not sampled"
+            reason = "was not sampled, or TensorBoard dropped it" if figures.is_thinned else "was not sampled"
             lead = f"Step {asked} {reason}. This is the {'next' if step > asked else 'last'} sample, {step}, against"
     before = [earlier for earlier in steps if earlier < step][-_COMPARED:]
     if not before:
@@ -75,7 +80,16 @@ def changes_at(figures: Figures, asked: int) -> Changes:
     found = _all_changes(figures.catalog, series, step)
     summary = f"{lead} the {text.count(len(before), 'step' if by_flight else 'sample')} before it."
     ranked = _ranked(_one_for_each_layer(found))
-    return Changes(step, by_flight, summary if ranked else f"{summary} Nothing changed.", ranked, _origin(found))
+    if not ranked:
+        return Changes(step, by_flight, f"{summary} Nothing changed.", [])
+    if figures.is_thinned and not by_flight:
+        start = _THINNED
+    else:
+        start = origin_at(figures, series, step, before[-1]) if step == asked else _NOT_RECORDED
+    origin = next((one for one in found if (one.metric, one.part.name) == (start.metric, start.name)), None)
+    if origin is None:
+        return Changes(step, by_flight, f"{summary} {start.words if start.name is None else NO_ORIGIN.words}", ranked)
+    return Changes(step, by_flight, summary, ranked, origin, start.words)
 
 
 def _steps_of(series: dict[Metric, dict[str, Points]]) -> list[int]:
@@ -88,7 +102,7 @@ def _all_changes(catalog: RunCatalog, series: dict[Metric, dict[str, Points]], s
     by_base = {metric.base: named for metric, named in series.items()}
     spreads, found = by_base.get(metrics.ACTIVATION_STD, {}), []
     for metric, named in series.items():
-        for name, points in named.items():
+        for name, points in named.items() if metric.kind != "index" else ():
             if (value := value_at(points, step)) is None:
                 continue
             earlier, spread = _before(points, step), _before(spreads.get(name, NO_POINTS), step)
@@ -98,7 +112,9 @@ def _all_changes(catalog: RunCatalog, series: dict[Metric, dict[str, Points]], s
                 continue
             else:
                 usual = median(finite)
-                score = _score(metric, value, usual, finite, median(spread) if spread else 0.0)
+                score = _score(
+                    metric, value, usual, finite, median(spread) if spread and metric.of_finite_values else 0.0
+                )
             if score >= _LEAST:
                 found.append(Change(catalog.parts(metric)[name], metric, value, usual, score))
 
@@ -129,7 +145,7 @@ def _score(metric: Metric, value: float, usual: float, earlier: list[float], std
 
 
 def _one_for_each_layer(found: list[Change]) -> list[Change]:
-    """Its largest change, or an earlier one of much the same size: a gradient changes because an output has."""
+    """Each layer's largest change, or an earlier one of much the same size: a gradient follows an output."""
     largest = {change.part.layer: change.score for change in sorted(found, key=lambda change: change.score)}
     chosen: dict[str, Change] = {}
     for change in found:
@@ -143,13 +159,3 @@ def _ranked(found: list[Change]) -> list[Change]:
     for score in sorted({change.score for change in found}, reverse=True):
         levels[score] = level = level if score >= level - _TIE else score
     return sorted(found, key=lambda change: -levels[change.score])
-
-
-def _origin(found: list[Change]) -> Change | None:
-    if broken := [change for change in found if math.isinf(change.score)]:
-        return broken[0]
-    for phase in Phase:
-        among = [change for change in found if change.metric.phase is phase and change.score >= _CLEAR]
-        if among and 4 * (top := max(change.score for change in among)) >= max(change.score for change in found):
-            return next(change for change in among if change.score >= top / 2)
-    return None

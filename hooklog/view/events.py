@@ -5,7 +5,7 @@ from array import array
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable, MutableSequence, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -16,8 +16,9 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from hooklog.errors import HookLogWarning
 from hooklog.schema import documents, tags
+from hooklog.schema.bad_steps import BadStep
 from hooklog.view.catalog import RunCatalog
-from hooklog.view.figures import Points, Values
+from hooklog.view.figures import NO_POINTS, Points, Values
 from hooklog.view.folders import StoredFile
 from hooklog.view.owners import Fields, Owner, Owners, prefix_of_document
 from hooklog.view.records import records
@@ -53,6 +54,12 @@ def _parse_histogram(data: bytes) -> Histogram:
     edges = np.array([stored.min, *stored.bucket_limit], dtype=np.float64)
     # `add_histogram` writes outer limits beyond the data; TensorBoard draws min and max in their place.
     return Histogram(edges.clip(stored.min, stored.max), np.array(stored.bucket, dtype=np.float64))
+
+
+def buckets_of(data: bytes) -> Values:
+    """Rows of left edge, right edge and count."""
+    histogram = _parse_histogram(data)
+    return np.stack([histogram.edges[:-1], histogram.edges[1:], histogram.counts], 1)
 
 
 class Series(Generic[Value]):
@@ -103,8 +110,9 @@ class StoredRun:
     """Every scalar and histogram in some event files, and hooklog's own documents, less what a resume abandoned."""
 
     def __init__(self, files: Sequence[StoredFile]) -> None:
-        self.path = files[0].folder
+        self.path = files[0].run
         self.thinned_at: int | None = None
+        self.is_thinned = False
         self.scalars: dict[str, Series[float]] = defaultdict(lambda: Series(array("d")))
         # Histograms stay serialized until they are asked for, which most never are.
         self.histograms: dict[str, Series[bytes]] = defaultdict(lambda: Series([]))
@@ -125,16 +133,27 @@ class StoredRun:
         owned = {tag: owner for tag, owner in self._owned.items() if tag in self.store_of(owner)}
         texts = [(tag, fields) for tag, series in self._texts.items() for fields in series.values]
         self.catalog = RunCatalog(self.path, texts, owned, self.scalars)
+        sampled = (self.store_of(owner)[tag] for tag, owner in owned.items() if owner.metric.is_sampled)
+        self.steps: list[int] = sorted(set().union(*(series.steps for series in sampled)))
+
+    @property
+    def bad_steps(self) -> list[BadStep]:
+        """With paths that lead to their files from here."""
+        return [replace(one, path=f"{self.path}/{one.path}") for one in self.catalog.bad_steps]
 
     def points(self, wanted: Collection[str]) -> dict[str, Points]:
         return {tag: self.scalars[tag].points() for tag in wanted if tag in self.scalars}
+
+    def curve(self, tag: str) -> tuple[Points, bool]:
+        return self.points([tag]).get(tag, NO_POINTS), False
 
     def parsed(self, tag: str) -> dict[int, Histogram]:
         series = self.histograms.get(tag, Series([]))
         return dict(zip(series.steps, map(_parse_histogram, series.values)))
 
     def buckets(self, tag: str) -> dict[int, Values]:
-        return {at: np.stack([one.edges[:-1], one.edges[1:], one.counts], 1) for at, one in self.parsed(tag).items()}
+        series = self.histograms.get(tag, Series([]))
+        return dict(zip(series.steps, map(buckets_of, series.values)))
 
     def store_of(self, owner: Owner) -> dict[str, Series[Any]]:
         return self.histograms if owner.metric.kind == "histogram" else self.scalars
@@ -200,7 +219,8 @@ class StoredRun:
             if owner.prefix == prefix and tag not in spared:
                 self.store_of(owner)[tag].cut(owner.first_abandoned(step))
         for tag, series in self._texts.items():
-            if tag not in spared and prefix_of_document(tag, tags.FINDING) == prefix:
+            is_a_bad_step = tag.startswith(tags.tag(tags.TEXT, f"{tags.BAD_STEP}.", prefix))
+            if tag not in spared and (is_a_bad_step or prefix_of_document(tag, tags.FINDING) == prefix):
                 for at in reversed(range(len(series.steps))):
                     if isinstance(since := series.values[at].get("step"), int) and since >= step:
                         del series.steps[at], series.values[at]

@@ -18,19 +18,29 @@ NO_POINTS: Points = (np.empty(0, np.int64), np.empty(0))
 
 
 class Figures(Protocol):
+    """A run's catalog and points, as the views read them."""
+
     catalog: RunCatalog
     thinned_at: int | None
     """A series of this many points may have lost others."""
 
+    is_thinned: bool
+    """Samples may be missing."""
+    steps: list[int]
+    """The sampled steps, rising."""
+
     def points(self, wanted: Collection[str]) -> dict[str, Points]:
-        """Those of these scalar tags that have any."""
+        """The points of each of these scalar tags that has any."""
+
+    def curve(self, tag: str) -> tuple[Points, bool]:
+        """One scalar with all its points if they can be had, and whether some may be missing."""
 
     def buckets(self, tag: str) -> dict[int, Values]:
         """A histogram's rows of left edge, right edge and count, by step."""
 
 
 def points_by_name(figures: Figures, metric: str | None, names: Collection[str] | None = None) -> dict[str, Points]:
-    """Of each layer or parameter that has any, in execution order, or of those in `names`."""
+    """The points of each layer or parameter that has any, in execution order, or of those in `names`."""
     catalog = figures.catalog
     if metric is None or metric not in catalog.metrics:
         return {}

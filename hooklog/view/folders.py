@@ -1,5 +1,6 @@
-"""Finds the one run in a folder, on disk or behind a URL."""
+"""Finds the runs in a folder, on disk or behind a URL."""
 
+import io
 import os
 import re
 from collections import defaultdict
@@ -10,6 +11,8 @@ from typing import IO, Any
 
 from hooklog.errors import RunError
 from hooklog.schema import tags
+from hooklog.schema.names import printable
+from hooklog.sinks.folders import OWN_SUBFOLDER
 
 # What sets a hooklog run apart from any other folder of event files, found without parsing them.
 _MARK = f'"document": "{tags.FORMAT}"'.encode()
@@ -21,6 +24,8 @@ _COMPARED_BYTES = 1 << 16
 
 @dataclass(frozen=True)
 class StoredFile:
+    """One event file, on a disk or on a store."""
+
     folder: str
     name: str
     size: int
@@ -31,12 +36,28 @@ class StoredFile:
         return f"{self.folder}/{self.name}"
 
     @property
+    def run(self) -> str:
+        """On an object store, hooklog's files may lie in a subfolder of the folder that the user's own writer has."""
+        parent, name = os.path.split(self.folder)
+        return parent or os.curdir if name == OWN_SUBFOLDER else self.folder
+
+    @property
     def is_named_by_hooklog(self) -> bool:
         return bool(_OWN_NAME.fullmatch(self.name))
 
 
 def find_run(location: str) -> list[StoredFile]:
     """The event files, oldest first, of the run that is `location` or is alone below it."""
+    root, runs = find_runs(location)
+    if len(runs) > 1:
+        listed = "".join(f"\n  {printable(files[0].run)}" for files in runs[:_MOST_LISTED])
+        more = f"\n  and {len(runs) - _MOST_LISTED} more" if len(runs) > _MOST_LISTED else ""
+        raise RunError(f"{root} holds {len(runs)} hooklog runs. Name one of them:{listed}{more}")
+    return runs[0]
+
+
+def find_runs(location: str) -> tuple[str, list[list[StoredFile]]]:
+    """The folder, and the event files of the run that it is, or else of each run below it."""
     if "://" in location:
         root, files = _files_at_url(location if location.endswith(("://", ":///")) else location.rstrip("/"))
     else:
@@ -46,17 +67,12 @@ def find_run(location: str) -> list[StoredFile]:
         files = _files_on_disk(root)
     folders: dict[str, list[StoredFile]] = defaultdict(list)
     for file in sorted(files, key=_age):
-        folders[file.folder].append(file)
+        folders[file.run if file.folder != root else root].append(file)
 
     if any(map(_has_mark, folders.get(root, []))):
-        return without_copies(folders[root])
-    runs = sorted(folder for folder in folders if folder != root and any(map(_has_mark, folders[folder])))
-    if len(runs) == 1:
-        return without_copies(folders[runs[0]])
-    if runs:
-        listed = "".join(f"\n  {run}" for run in runs[:_MOST_LISTED])
-        more = f"\n  and {len(runs) - _MOST_LISTED} more" if len(runs) > _MOST_LISTED else ""
-        raise RunError(f"{root} holds {len(runs)} hooklog runs. Name one of them:{listed}{more}")
+        return root, [without_copies(folders[root])]
+    if runs := [folder for folder in folders if folder != root and any(map(_has_mark, folders[folder]))]:
+        return root, [without_copies(folders[run]) for run in sorted(runs, key=_in_natural_order)]
     reason = "hooklog has written nothing to its event files" if folders else "it has no event files"
     raise RunError(f"{root} holds no hooklog run: {reason}. Give the folder that hooklog.watch wrote to.")
 
@@ -124,7 +140,18 @@ def _files_in_store(filesystem: Any, root: str, url: str) -> Iterator[StoredFile
     for path, details in filesystem.find(root, detail=True).items():
         below, _, name = ("/" + path.removeprefix(root).lstrip("/")).rpartition("/")
         if _is_event_file(name):
-            yield StoredFile(url + below, name, details["size"], partial(filesystem.open, path, "rb"))
+            opener = _fetched if details["size"] <= _CHUNK_BYTES else _streamed
+            yield StoredFile(url + below, name, details["size"], partial(opener, filesystem, path))
+
+
+def _fetched(filesystem: Any, path: str) -> IO[bytes]:
+    """A live run's latest file may be replaced by a longer one at any time, which fails a read in pieces."""
+    return io.BytesIO(filesystem.cat_file(path))
+
+
+def _streamed(filesystem: Any, path: str) -> IO[bytes]:
+    stream: IO[bytes] = filesystem.open(path, "rb")
+    return stream
 
 
 def _not_a_folder(location: str, exists: bool) -> RunError:
@@ -137,8 +164,13 @@ def _is_event_file(name: str) -> bool:
 
 
 def _age(file: StoredFile) -> list[str]:
-    """Names begin with the time and end with a counter, in which 10 must follow 9."""
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", file.name)]
+    """Names begin with the time and end with a counter."""
+    return _in_natural_order(file.name)
+
+
+def _in_natural_order(name: str) -> list[str]:
+    """10 must follow 9."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
 def _has_mark(file: StoredFile) -> bool:

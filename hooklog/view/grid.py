@@ -10,14 +10,17 @@ from hooklog.schema.metrics import Metric
 from hooklog.view.catalog import RunCatalog
 from hooklog.view.figures import NO_POINTS, Figures, Mask, Points, Steps, Values, points_by_name
 
-# Bits of a cell's state; a missing cell has none. static/api.js has the same three.
+# Bits of a cell's state; a missing cell has none. static/api.js has the same.
 PRESENT = 1
 NONFINITE = 2
 BORROWED = 4  # TensorBoard dropped this point, and the cell shows a neighbour's
+FAR_OFF = 8  # from the same layer of other blocks; only the tab's grids are marked so
 
 
 @dataclass(frozen=True)
 class Grid:
+    """One metric's heatmap: a row for each layer or parameter, and a column for each step."""
+
     names: list[str]
     steps: Steps
     values: Values

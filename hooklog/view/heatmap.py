@@ -42,7 +42,7 @@ def draw_heatmap(grid: Grid, metric: Metric, catalog: RunCatalog, scale: str | N
     values = np.where(nonfinite, np.nan, grid.values)
     if relative:
         values = _against_start(values, metric)
-    is_log = scale == "log" if scale else metric.kind != "share"
+    is_log = scale == "log" if scale else metric.kind not in ("share", "index")
     norm, diverging = _choose_norm(values, metric, is_log, relative)
     stops = colors.DIVERGING["light"] if diverging else colors.SEQUENTIAL
     ramp = mpl_colors.LinearSegmentedColormap.from_list("hooklog", stops).with_extremes(under=colors.ZERO)

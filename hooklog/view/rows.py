@@ -3,23 +3,24 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from statistics import median
+from statistics import median, mode
+
+import numpy as np
 
 from hooklog.schema import metrics
-from hooklog.schema.metrics import Metric, menu_order
-from hooklog.view.catalog import ModelPart
+from hooklog.schema.metrics import Metric, Phase, menu_order
+from hooklog.view import precision
+from hooklog.view.blocks import LEAST_KIN, Role, far_off, places_of
+from hooklog.view.catalog import ModelPart, RunCatalog
 from hooklog.view.changes import Change
 from hooklog.view.figures import Figures, points_by_name, value_at
-
-_LEAST_SIBLINGS = 3
-_ODD_FACTOR, _ODD_SHARE = 5, 0.3
 
 
 @dataclass(frozen=True)
 class ReportRow:
+    """One layer's figures at one step."""
+
     layer: ModelPart
     step: int | None
     values: dict[Metric, float]
@@ -27,6 +28,8 @@ class ReportRow:
 
 @dataclass(frozen=True)
 class Group:
+    """One line of the report's table: a layer, or the same layer of repeated blocks."""
+
     name: str
     rows: list[ReportRow]
 
@@ -34,21 +37,23 @@ class Group:
         return any(metric in row.values for row in self.rows for metric in wanted)
 
     def value(self, metric: Metric) -> float | None:
-        """The median, unless that would hide NaN or inf."""
+        """The median, unless that would hide NaN or inf. Of indices, the commonest."""
         found = [row.values[metric] for row in self.rows if metric in row.values]
         if found and metric.base == metrics.ACTIVATION_NONFINITE:
             return sum(found)
+        if found and metric.kind == "index":
+            return mode(found)
         return next((value for value in found if not math.isfinite(value)), median(found) if found else None)
 
 
-def layer_rows(figures: Figures, step: int | None = None) -> list[ReportRow]:
+def layer_rows(figures: Figures, step: int | None = None, shown: list[Metric] | None = None) -> list[ReportRow]:
     """At `step`, or each at its latest sample. Modules of which only parameters were recorded come last."""
     catalog = figures.catalog
     owned: dict[str, list[ModelPart]] = defaultdict(list)
     for parameter in catalog.parameters.values():
         for name in (parameter.layer, *(other for other in parameter.tied if other in catalog.layers)):
             owned[name].append(parameter)
-    series = {metric: points_by_name(figures, metric.name) for metric in catalog.sampled}
+    series = {metric: points_by_name(figures, metric.name) for metric in shown or catalog.sampled}
     rows = []
     for layer in [*catalog.layers.values(), *(ModelPart(name, name) for name in owned if name not in catalog.layers)]:
         largest_first = [one.name for one in sorted(owned[layer.name], key=lambda one: -math.prod(one.shape or ()))]
@@ -67,85 +72,47 @@ def layer_rows(figures: Figures, step: int | None = None) -> list[ReportRow]:
     return rows
 
 
-def folded(rows: list[ReportRow], most: int) -> list[Group]:
-    """Repeated blocks as one group each, and coarser groups for as long as there are more than `most`."""
-    groups: list[Group] = []
-    for pattern, least in _ways_to_fold(rows):
-        if len(groups := _grouped(rows, pattern, least)) <= most:
+def folded(catalog: RunCatalog, rows: list[ReportRow], most: int) -> list[Group]:
+    """The same layer of repeated blocks as one group. With over `most` groups, pairs and single layers fold too."""
+    enclosing = {row.layer.name[: dot.start()] for row in rows for dot in re.finditer(r"\.", row.layer.name)}
+    for is_crowded in (False, True):
+        places, kin = places_of(catalog, is_crowded), defaultdict[Role, list[ReportRow]](list)
+        for row in rows:
+            kin[places[row.layer.name].role].append(row)
+        groups = []
+        for row in rows:
+            role, block = places[row.layer.name]
+            # The layers of a plain Sequential are no blocks, so they stay apart while there is room.
+            is_lone = len(role.structures) == 1 and block not in enclosing
+            if len(kin[role]) < (2 if is_crowded else LEAST_KIN) or (is_lone and not is_crowded):
+                groups.append(Group(row.layer.name, [row]))
+            elif kin[role][0] is row:
+                groups.append(Group(role.pattern, kin[role]))
+        if len(groups) <= most:
             break
     return groups
 
 
-def _ways_to_fold(rows: list[ReportRow]) -> Iterator[tuple[Callable[[str], str], int]]:
-    # The layers of a plain Sequential are no blocks, so they stay apart while there is room.
-    yield (lambda name: _numbered(name) if "." in name else name), _LEAST_SIBLINGS
-    yield _numbered, 2
-    yield _without_digits, 2
-    deepest = max((row.layer.name.count(".") for row in rows), default=0)
-    for depth in range(deepest, -1, -1):
-        yield partial(_enclosing, depth), 2
-
-
-def _enclosing(depth: int, name: str) -> str:
-    return ".".join([*_without_digits(name).split(".")[:-1][:depth], "**"])
-
-
-def _numbered(name: str) -> str:
-    return re.sub(r"(?<![^.])\d+(?![^.:])", "*", name)
-
-
-def _without_digits(name: str) -> str:
-    return re.sub(r"\d+", "*", name)
-
-
-def _grouped(rows: list[ReportRow], pattern: Callable[[str], str], least: int) -> list[Group]:
-    keys = [(pattern(row.layer.name), row.layer.class_name) for row in rows]
-    members: dict[tuple[str, str | None], list[ReportRow]] = defaultdict(list)
-    for key, row in zip(keys, rows):
-        members[key].append(row)
-    groups = []
-    for key, row in zip(keys, rows):
-        if len(members[key]) < least:
-            groups.append(Group(row.layer.name, [row]))
-        elif members[key][0] is row:
-            # A wider pattern than its members need would say less of them.
-            exact, *others = {_numbered(member.layer.name) for member in members[key]}
-            groups.append(Group(key[0] if others else exact, members[key]))
-    return groups
-
-
-def standouts(rows: list[ReportRow], shown: list[Group]) -> list[Change]:
-    """Each folded layer that is far from its siblings, by the figure in which it is furthest. The oddest first."""
+def standouts(catalog: RunCatalog, rows: list[ReportRow], shown: list[Group]) -> list[Change]:
+    """Each folded layer that is far from its kin, in the order of computing, so that a cause precedes its effects."""
     hidden = {row.layer.name for group in shown if len(group.rows) > 1 for row in group.rows}
-    columns = sorted({metric for row in rows for metric in row.values}, key=menu_order)
-    found: list[Change] = []
-    # A layer is held against its closest kin: the same layer of other blocks, if there are such.
-    for groups in (_grouped(rows, _numbered, _LEAST_SIBLINGS), _grouped(rows, _without_digits, _LEAST_SIBLINGS), shown):
-        for group in groups:
-            if len(group.rows) > 1 and (judged := hidden & {row.layer.name for row in group.rows}):
-                found += [odd for metric in columns for odd in _odd_ones(group, metric) if odd.part.name in judged]
-                hidden -= judged
-    oddest: dict[str, Change] = {}
-    for odd in sorted(found, key=lambda odd: -odd.score):
-        oddest.setdefault(odd.part.name, odd)
-    return list(oddest.values())
-
-
-def _odd_ones(group: Group, metric: Metric) -> Iterator[Change]:
-    is_count = metric.base == metrics.ACTIVATION_NONFINITE
-    values = [row.values.get(metric, 0.0 if is_count else None) for row in group.rows]
-    finite = sorted(value for value in values if value is not None and math.isfinite(value))
-    if not finite or metric.kind == "signed":
-        return
-    usual = finite[(len(finite) - 1) // 2]
-    for row, value in zip(group.rows, values):
-        if value is None or value == usual:
+    names, found = [row.layer.name for row in rows], []
+    strict, loose = (places_of(catalog, loosely) for loosely in (False, True))
+    places = {name: strict[name] if strict[name].block else loose[name] for name in names}
+    for metric in sorted({metric for row in rows for metric in row.values}, key=menu_order):
+        # The table of precision names its own worst layers.
+        if metric.kind == "signed" or metric.record == precision.RECORD:
             continue
-        if not math.isfinite(value) or (is_count and not usual):
-            score = math.inf
-        elif metric.kind == "share":
-            score = _ODD_FACTOR * abs(value - usual) / _ODD_SHARE
-        else:
-            score = max(value / usual, usual / value) if value and usual else 1e6
-        if score >= _ODD_FACTOR:
-            yield Change(row.layer, metric, value, usual, score)
+        absent = 0.0 if metric.base == metrics.ACTIVATION_NONFINITE else math.nan
+        own = [row.values.get(metric) for row in rows]
+        values = np.array([[absent if value is None else math.inf if math.isnan(value) else value] for value in own])
+        is_far, against = far_off(names, values, metric, places)
+        for at in np.flatnonzero(is_far):
+            if names[at] in hidden and (value := own[at]) is not None:
+                score = math.inf if not math.isfinite(value) or not absent else 1.0
+                order = metric.phase.value, -at if metric.phase is Phase.BACKWARD else at
+                found.append((order, Change(rows[at].layer, metric, value, float(values[against[at], 0]), score)))
+    first: dict[str, Change] = {}
+    for _, odd in sorted(found, key=lambda entry: entry[0]):
+        first.setdefault(odd.part.name, odd)
+    return list(first.values())

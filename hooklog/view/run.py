@@ -1,14 +1,16 @@
 """`hooklog.read`: everything that a run recorded, without TensorBoard's thinning and without torch."""
 
+import html
 import os
 from collections.abc import Mapping
 from difflib import get_close_matches
 from importlib import import_module
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from hooklog.errors import RunError
+from hooklog.schema.bad_steps import BadStep
 from hooklog.schema.documents import Finding
 from hooklog.view.catalog import RunCatalog
 from hooklog.view.events import Histogram, StoredRun
@@ -42,7 +44,9 @@ class Run:
         parameters: Names of parameters, in the order of their layers.
         steps: The sampled steps, rising.
         findings: What was found wrong, earliest first.
+        bad_steps: The steps whose batch `keep_bad_steps` or `stop_on_bad_step` has kept, earliest first.
         tags: Every scalar and histogram tag, the user's own included, sorted.
+        batch: Statistics of each tensor that the model and the loss were given in the latest sample.
         catalog: Classes, shapes and metrics, for hooklog's own views. It is not a stable interface.
     """
 
@@ -54,8 +58,13 @@ class Run:
         self.layers: list[str] = list(self.catalog.layers)
         self.parameters: list[str] = list(self.catalog.parameters)
         self.findings: list[Finding] = self.catalog.findings
-        sampled = (stored.store_of(owner)[tag] for tag, owner in self.catalog.owned.items() if owner.metric.is_sampled)
-        self.steps: list[int] = sorted(set().union(*(series.steps for series in sampled)))
+        self.bad_steps: list[BadStep] = stored.bad_steps
+        self.steps: list[int] = stored.steps
+        self.batch: list[dict[str, Any]] = [
+            {"prefix": prefix, "step": step, **tensor}
+            for prefix, (step, tensors) in self.catalog.batches.items()
+            for tensor in tensors
+        ]
 
     def scalars(self, tag: str) -> dict[int, float]:
         """The value of a tag such as `"grad_norm/fc.weight"` at each step that has one."""
@@ -109,6 +118,17 @@ class Run:
         from hooklog.view.heatmap import draw_heatmap
 
         return draw_heatmap(build_grid(self._stored, chosen), chosen, self.catalog, scale, relative)
+
+    def to_html(self) -> str:
+        """One page that needs no server, network or hooklog, as `hooklog report --html` writes it."""
+        from hooklog.view.page.document import page_of
+
+        return page_of(self._stored)
+
+    def _repr_html_(self) -> str:
+        """The frame keeps the page's styles, keys and script apart from the notebook's."""
+        frame = 'sandbox="allow-scripts" title="hooklog report" style="width: 100%; height: 720px; border: 0"'
+        return f'<iframe {frame} srcdoc="{html.escape(self.to_html())}"></iframe>'
 
     def __repr__(self) -> str:
         counts = f"layers={len(self.layers)}, steps={len(self.steps)}, findings={len(self.findings)}"

@@ -10,6 +10,7 @@ import numpy as np
 
 from hooklog.schema import metrics
 from hooklog.schema.metrics import Metric
+from hooklog.schema.names import printable
 from hooklog.view.figures import Points, Steps
 
 WIDTH, HEIGHT = 120, 60
@@ -19,13 +20,13 @@ TO_ASCII = str.maketrans(f"{_BARS}…×÷", "_.-=+*#@~x/")
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def figure(metric: Metric, value: float | None, digits: int = 3) -> str:
     if value is None:
         return "-"
-    if metric.base == metrics.ACTIVATION_NONFINITE:
+    if metric.base == metrics.ACTIVATION_NONFINITE or metric.kind == "index":
         return f"{value:.0f}"
     return f"{value:.{max(0, digits - 3)}%}" if metric.kind == "share" else f"{value:.{digits}g}"
 
@@ -40,11 +41,6 @@ def factor(value: float, usual: float) -> str:
 def as_json(fields: dict[str, Any]) -> str:
     """JSON has no NaN or inf, and null already means "not recorded". So they become strings."""
     return json.dumps(json.loads(json.dumps(fields), parse_constant=lambda word: str(float(word))), indent=2)
-
-
-def printable(text: str) -> str:
-    """A name must not break the table or send commands to the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def width_of(text: str) -> int:
@@ -76,12 +72,8 @@ def table(cells: Sequence[Sequence[str]], left: int, name_column: int | None = N
     widths = [max(map(width_of, column)) for column in zip(*rows)]
     if name_column is not None and (excess := sum(widths) + 2 * (len(widths) - 1) - WIDTH) > 0:
         widths[name_column] = max(12, widths[name_column] - excess)
-        # Names that share their start lose the same part of it, and so stay aligned.
-        longest = max((row[name_column] for row in rows), key=width_of)
-        head = longest[: longest.find(".", width_of(longest) - widths[name_column]) + 1]
-        for row in rows:
-            name = f"…{row[name_column].removeprefix(head)}" if head and row[name_column].startswith(head) else None
-            row[name_column] = shortened(name or row[name_column], widths[name_column])
+        for row, name in zip(rows, _fitted([row[name_column] for row in rows], widths[name_column])):
+            row[name_column] = name
         widths[name_column] = max(width_of(row[name_column]) for row in rows)
 
     def padded(column: int, cell: str) -> str:
@@ -89,6 +81,23 @@ def table(cells: Sequence[Sequence[str]], left: int, name_column: int | None = N
         return cell + gap if column < left else gap + cell
 
     return ["  ".join(padded(*entry) for entry in enumerate(row)).rstrip() for row in rows]
+
+
+def _fitted(names: list[str], most: int) -> list[str]:
+    """Names that share their start lose the same part of it, and so stay aligned."""
+    longest = max(names, key=width_of)
+    head = longest[: longest.find(".", width_of(longest) - most) + 1]
+    following = longest.removeprefix(head).partition(".")[0]
+    others = [name for name in names if not name.startswith(head)]
+    if not any(name.split(".")[head.count(".") :][:1] == [following] for name in others):
+        return [shortened(f"…{name[len(head) :]}" if head and name not in others else name, most) for name in names]
+
+    # The start tells them apart, as with an encoder's and a decoder's blocks. So the middle goes.
+    def without_middle(name: str) -> str:
+        start = clipped(name.partition(".")[0], most // 3)
+        return name if width_of(name) <= most else start + shortened(name, most - width_of(start))
+
+    return list(map(without_middle, names))
 
 
 def cut_to(lines: list[str], most: int | None, rest: str) -> list[str]:

@@ -42,19 +42,25 @@ def module_of(pl, net=None, **methods):
     return type("Module", (Module,), methods)()
 
 
-def fit(pl, module, callback, folder, data=DATA, batch_size=8, validation=None, resume=None, **options):
-    logger = pl.loggers.TensorBoardLogger(folder, name="", version="") if folder else False
-    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
-    defaults = {"max_epochs": 1, "limit_val_batches": 2 * (validation is not None), "accelerator": "cpu", **quiet}
-    trainer = pl.Trainer(logger=logger, callbacks=[callback], **{**defaults, **options})
-    trainer.fit(module, DataLoader(data, batch_size), validation, ckpt_path=resume)
-    return trainer
+@pytest.fixture
+def fit(device):
+    def fit(pl, module, callback, folder, data=DATA, batch_size=8, validation=None, resume=None, **options):
+        logger = pl.loggers.TensorBoardLogger(folder, name="", version="") if folder else False
+        quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
+        defaults = {"max_epochs": 1, "limit_val_batches": 2 * (validation is not None), **quiet}
+        trainer = pl.Trainer(
+            accelerator=device, devices=1, logger=logger, callbacks=[callback], **{**defaults, **options}
+        )
+        trainer.fit(module, DataLoader(data, batch_size), validation, ckpt_path=resume)
+        return trainer
+
+    return fit
 
 
 @pytest.mark.parametrize("accumulate", [1, 3])
-def test_both_adapters_give_the_same_figures(pl, tmp_path, accumulate):
+def test_both_adapters_give_the_same_figures(fit, pl, device, tmp_path, accumulate):
     module, options = module_of(pl), {"every": 1, "record": EVERYTHING, "strict": True}
-    model = torch.nn.ModuleDict({"net": copy.deepcopy(module.net)})
+    model = torch.nn.ModuleDict({"net": copy.deepcopy(module.net)}).to(device)
     fit(
         pl,
         module,
@@ -65,7 +71,7 @@ def test_both_adapters_give_the_same_figures(pl, tmp_path, accumulate):
     )
     optimizer = sgd(model)
     with hooklog.watch(model, tmp_path / "plain", **options):
-        for index, batch in enumerate(DATA.split(8), 1):
+        for index, batch in enumerate(DATA.to(device).split(8), 1):
             (model.net(batch).square().mean() / accumulate).backward()
             if index % accumulate == 0:
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
@@ -74,14 +80,14 @@ def test_both_adapters_give_the_same_figures(pl, tmp_path, accumulate):
     logged = Logged(tmp_path / "lightning")
     assert logged.steps() == list(range(12 // accumulate)) and len(logged.files) == 1 and not has_hooks(module)
     assert_same_figures(logged, Logged(tmp_path / "plain"))
-    assert all(map(torch.equal, module.parameters(), model.parameters()))
+    assert all(map(torch.equal, module.parameters(), model.cpu().parameters()))
 
 
 @pytest.mark.parametrize(
     ("options", "interval", "expected"),
     [({}, 4, [0, 3, 7, 11]), ({"every": 8}, 4, [0, 7]), ({"every": 5}, 1, [0, 5, 10]), ({"start": 5}, 4, [7, 11])],
 )
-def test_samples_fall_where_the_trainer_logs(pl, folder, options, interval, expected):
+def test_samples_fall_where_the_trainer_logs(fit, pl, folder, options, interval, expected):
     fit(
         pl,
         module_of(pl),
@@ -97,7 +103,7 @@ def test_samples_fall_where_the_trainer_logs(pl, folder, options, interval, expe
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
-def test_mixed_precision(pl, folder, precision, fused):
+def test_mixed_precision(fit, pl, device, folder, precision, fused):
     module = module_of(
         pl,
         unit(),
@@ -105,8 +111,8 @@ def test_mixed_precision(pl, folder, precision, fused):
         configure_optimizers=lambda self: torch.optim.AdamW(self.parameters(), fused=fused),
     )
     # On a CPU the Trainer's own "16-mixed" would turn into bfloat16.
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**16) if precision == "16-mixed" else None
-    plugin = pl.plugins.MixedPrecision(precision, "cpu", scaler)
+    scaler = torch.amp.GradScaler(device, init_scale=2.0**16) if precision == "16-mixed" else None
+    plugin = pl.plugins.MixedPrecision(precision, device, scaler)
     fit(pl, module, HookLogCallback(every=1, strict=True), folder, torch.full((4, 1), 0.5), 1, plugins=[plugin])
     logged, first = Logged(folder), int(precision == "16-mixed")
     assert logged["grad_norm/net.weight"] == dict.fromkeys(range(first, 4), 0.5)
@@ -114,7 +120,7 @@ def test_mixed_precision(pl, folder, precision, fused):
     assert logged["overview/overflow_steps"].get(3, 0) == first
 
 
-def test_manual_optimization_with_two_optimizers(pl, folder):
+def test_manual_optimization_with_two_optimizers(fit, pl, folder):
     used = {}
 
     def training_step(self, batch, index):
@@ -143,7 +149,7 @@ def test_manual_optimization_with_two_optimizers(pl, folder):
     assert written == pytest.approx({key: norm for key, norm in used.items() if key[1] in (0, 3, 7, 11)})
 
 
-def test_validation_and_sanity_passes_stay_apart(pl, folder):
+def test_validation_and_sanity_passes_stay_apart(fit, pl, folder):
     validation = DataLoader(torch.full((10, 6), 1000.0), 5)
     callback = HookLogCallback(every=1, validation=True, diagnose=False)
     fit(pl, module_of(pl), callback, folder, validation=validation, val_check_interval=6, accumulate_grad_batches=2)
@@ -154,7 +160,7 @@ def test_validation_and_sanity_passes_stay_apart(pl, folder):
     )
 
 
-def test_a_frozen_part_of_training_step_is_recorded(pl, folder):
+def test_a_frozen_part_of_training_step_is_recorded(fit, pl, folder):
     def training_step(self, batch):
         with torch.no_grad():
             features = self.net[0].eval()(batch)
@@ -164,7 +170,7 @@ def test_a_frozen_part_of_training_step_is_recorded(pl, folder):
     assert Logged(folder).names("activations") == {"net.0", "net.2"}
 
 
-def test_resuming_goes_on_from_the_checkpoint(pl, folder):
+def test_resuming_goes_on_from_the_checkpoint(fit, pl, folder):
     def dying():
         module = module_of(pl)
         torch.nn.init.constant_(module.net[0].bias, -20)
@@ -178,14 +184,14 @@ def test_resuming_goes_on_from_the_checkpoint(pl, folder):
     assert second.watcher.findings == first.watcher.findings != [] and not heard
 
 
-def test_without_a_logger_it_announces_a_folder(pl, capsys):
+def test_without_a_logger_it_announces_a_folder(fit, pl, capsys):
     callback = HookLogCallback()
     fit(pl, module_of(pl, training_step=lambda self, batch: self.net(batch).mean()), callback, None)
     assert callback.watcher.log_dir in capsys.readouterr().err and Logged(callback.watcher.log_dir).steps() == [0]
     assert pickle.loads(pickle.dumps(callback)).config.every_is_default
 
 
-def test_an_exception_loses_no_sample(pl, folder):
+def test_an_exception_loses_no_sample(fit, pl, folder):
     module = module_of(
         pl, training_step=lambda self, batch, index: self.net(batch).mean() / (3 - index if index < 3 else None)
     )
@@ -194,7 +200,7 @@ def test_an_exception_loses_no_sample(pl, folder):
     assert Logged(folder).steps() == [0, 1, 2, 3] and not has_hooks(module)
 
 
-def test_bad_settings_raise_before_training(pl):
+def test_bad_settings_raise_before_training(fit, pl):
     with pytest.raises(hooklog.ConfigError, match="Did you mean 'validation'"):
         HookLogCallback(validaton=True)
     with pytest.raises(hooklog.ConfigError, match=r"net\.0"):
@@ -202,7 +208,7 @@ def test_bad_settings_raise_before_training(pl):
     assert not Path("runs").exists()
 
 
-def test_a_compiled_module(pl, tmp_path):
+def test_a_compiled_module(fit, pl, tmp_path):
     torch.compiler.reset()
     module = module_of(pl, training_step=lambda self, batch: self.net(batch).square().mean())
     compiled = torch.compile(copy.deepcopy(module), backend="aot_eager", fullgraph=True)
@@ -233,7 +239,7 @@ def manual(pl, training_step, net=None, **methods):
 
 
 @pytest.mark.parametrize(("every", "steps"), [(1, [3, 7, 11]), (6, [3, 11])])
-def test_accumulating_by_hand_is_one_step(pl, folder, every, steps):
+def test_accumulating_by_hand_is_one_step(fit, pl, folder, every, steps):
     def training_step(self, batch, index):
         self.manual_backward(self.net(batch).sum())
         if index % 4 == 3:
@@ -247,7 +253,7 @@ def test_accumulating_by_hand_is_one_step(pl, folder, every, steps):
     assert logged["grad_output_norm/net"] == dict.fromkeys(steps, 2)
 
 
-def test_several_updates_in_one_batch_are_not_pooled(pl, folder):
+def test_several_updates_in_one_batch_are_not_pooled(fit, pl, folder):
     def training_step(self, batch):
         for piece in batch.split(1):
             self.optimizers().zero_grad()
@@ -260,7 +266,7 @@ def test_several_updates_in_one_batch_are_not_pooled(pl, folder):
     assert logged["grad_output_norm/net"] == {0: 1}
 
 
-def test_a_generator_that_steps_every_fifth_batch_has_its_figures(pl, folder):
+def test_a_generator_that_steps_every_fifth_batch_has_its_figures(fit, pl, folder):
     def training_step(self, batch, index):
         for name, optimizer in zip(("critic", "generator") if index % 5 == 0 else ("critic",), self.optimizers()):
             optimizer.zero_grad()
@@ -274,7 +280,7 @@ def test_a_generator_that_steps_every_fifth_batch_has_its_figures(pl, folder):
 
 
 @pytest.mark.filterwarnings("ignore:.*returned `None`")
-def test_a_training_step_that_returns_none(pl, folder):
+def test_a_training_step_that_returns_none(fit, pl, folder):
     def training_step(self, batch, index):
         return None if index % 2 else self.net(batch).sum()
 
@@ -283,7 +289,7 @@ def test_a_training_step_that_returns_none(pl, folder):
     assert Logged(folder)["grad_norm/net.weight"] == {0: 1, 2: 3}
 
 
-def test_log_dir_wins_over_the_logger(pl, tmp_path):
+def test_log_dir_wins_over_the_logger(fit, pl, tmp_path):
     fit(pl, module_of(pl), HookLogCallback(log_dir=tmp_path / "own"), tmp_path / "logger", log_every_n_steps=6)
     logger = Logged(tmp_path / "logger")
     assert Logged(tmp_path / "own").steps() == [0, 5, 11] and "loss" in logger and not logger.steps()
@@ -291,7 +297,7 @@ def test_log_dir_wins_over_the_logger(pl, tmp_path):
         HookLogCallback(log_dir=3)
 
 
-def test_configure_keeps_to_the_steps_that_the_trainer_logs(pl, folder):
+def test_configure_keeps_to_the_steps_that_the_trainer_logs(fit, pl, folder):
     callback, changes = HookLogCallback(strict=True), {2: {"include": "net.0"}, 4: {"every": 1}, 6: {"every": 6}}
 
     def on_train_batch_end(self, outputs, batch, index):

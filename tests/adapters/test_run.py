@@ -18,6 +18,7 @@ import hooklog
 from hooklog.cli import main
 from hooklog.core.steps import updates
 from hooklog.launch.autowatch import MAX_SEARCHES, AutoWatch
+from hooklog.launch.run import LaunchedRun
 
 COMMAND = ["-m", "hooklog", "run"]
 ENVIRONMENT = {**os.environ, "PYTHONPATH": python_path(TESTS), "OMP_NUM_THREADS": "1"}
@@ -107,15 +108,13 @@ def test_it_records_what_watch_would_and_leaves_training_unchanged():
     watched = python(*COMMAND, "--config", "all.yaml", "--every", "1", "--log-dir", "run", "train.py", check=True)
     own = python(*COMMAND, "train.py", "watch", check=True)
     assert watched.stdout == own.stdout == python("train.py").stdout
-    assert watched.stderr == "hooklog: watching Sequential (3 layers).\n"
+    assert watched.stderr.splitlines() == [
+        "hooklog: watching Sequential (3 layers).",
+        f"hooklog: no findings in 6 samples. Read the run with: hooklog report {Path('run').resolve()}",
+    ]
     assert "watches its model itself" in own.stderr and not Path("elsewhere/runs").exists()
-    expected = Logged("elsewhere/own")
-    for points in expected.values.values():
-        points.pop(0, None)
-    found = Logged("run")
-    assert found.steps() == [1, 2, 3, 4, 5]
-    wanted = {key: value for key, value in expected.scalars().items() if "nonfinite" not in key[0]}
-    assert {key: found.scalars()[key] for key in wanted} == pytest.approx(wanted)
+    assert Logged("run").steps() == [0, 1, 2, 3, 4, 5]
+    assert_same_figures(Logged("run"), Logged("elsewhere/own"))
 
 
 @pytest.mark.slow
@@ -135,7 +134,7 @@ def test_ctrl_c_keeps_what_was_recorded():
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=ENVIRONMENT) as process:
         process.stdout.readline()
         process.send_signal(signal.SIGINT)
-    assert process.returncode == -signal.SIGINT and hooklog.read("runs").steps == [1, 2]
+    assert process.returncode == -signal.SIGINT and hooklog.read("runs").steps == [0, 1, 2]
 
 
 @pytest.mark.slow
@@ -154,9 +153,10 @@ def test_under_torchrun_the_ranks_are_pooled_in_one_run():
     done = python(*launcher, *local, *COMMAND, "--every", "2", "train.py", check=True)
     (run,) = Path("runs").iterdir()
     assert {step: histogram.num for step, histogram in Logged(run)["activations/0"].items()} == dict.fromkeys(
-        [1, 2, 4], 2 * 8 * 16
+        [0, 2, 4], 2 * 8 * 16
     )
-    assert done.stderr.count("hooklog: watching") == 1 and "HookLogWarning" not in done.stderr
+    assert done.stderr.count("hooklog: watching") == done.stderr.count("hooklog report") == 1
+    assert "HookLogWarning" not in done.stderr
 
 
 @pytest.fixture
@@ -165,13 +165,14 @@ def auto(folder, monkeypatch):
     started = []
 
     def start(*optimizers, **options):
-        started.append(AutoWatch(hooklog.Config(**{"every": 1, "strict": True, "diagnose": False, **options}), folder))
+        config = hooklog.Config(**{"every": 1, "strict": True, "diagnose": False, **options})
+        started.append(AutoWatch(LaunchedRun(config, folder)))
         for optimizer in optimizers:
             started[-1].add(optimizer)
 
     yield start
     for listener in started:
-        updates.stop_listening(listener, tidy=True)
+        updates.stop_listening(listener)
 
 
 def written(folder):
@@ -205,7 +206,7 @@ def test_several_models_are_named_as_the_script_names_them():
     (run,) = Path("runs").iterdir()
     logged, norms = Logged(run), [float(line) for line in done.stdout.split()]
     assert logged.names("activations") == layers_of("generator.", "critic.") and "Warning" not in done.stderr
-    assert logged["grad_norm/generator.0.weight"] == pytest.approx({1: norms[1], 2: norms[2]})
+    assert logged["grad_norm/generator.0.weight"] == pytest.approx(dict(enumerate(norms)))
 
 
 def test_two_optimizers_of_one_model_make_one_step(auto, folder, tmp_path):
@@ -219,15 +220,12 @@ def test_two_optimizers_of_one_model_make_one_step(auto, folder, tmp_path):
 
     model = mlp(6, 16, 3)
     twin = copy.deepcopy(model)
-    with hooklog.watch(twin, tmp_path / "own", every=1, start=1, record=EVERYTHING, diagnose=False):
+    with hooklog.watch(twin, tmp_path / "own", every=1, record=EVERYTHING, diagnose=False):
         fit(twin, [sgd(twin[0]), sgd(twin[2])])
     optimizers = [sgd(model[0]), sgd(model[2])]
     auto(*optimizers, record=EVERYTHING)
     fit(model, optimizers)
-    found, own = written(folder), Logged(tmp_path / "own")
-    assert_same_figures(found, own, but=["overview/loss"])
-    # The first backward was over before the model was found.
-    assert found["overview/loss"] == {step: own["overview/loss"][step] for step in (1, 2, 3)}
+    assert_same_figures(written(folder), Logged(tmp_path / "own"))
 
 
 class Holder(nn.Module):
@@ -325,7 +323,7 @@ def test_a_lightning_script_keeps_its_own_axis_when_it_resumes():
         done = python(*COMMAND, "--every", "2", "--log-dir", "run", "train.py", *resume, check=True)
         assert "HookLogWarning" not in done.stderr
     counts = {step: histogram.num for step, histogram in Logged("run")["activations/net.0"].items()}
-    assert counts == dict.fromkeys([1, 2, 5, 6], 8 * 16)
+    assert counts == dict.fromkeys([0, 2, 4, 6], 8 * 16)
 
 
 @pytest.mark.slow
@@ -342,5 +340,5 @@ def test_a_transformers_script_keeps_its_own_axis():
     write("train.py", loop)
     python(*COMMAND, "--every", "1", "--log-dir", "run", "train.py", check=True)
     history = json.loads(Path("history.json").read_text())
-    norms = {entry["step"]: entry["grad_norm"] for entry in history[1:4]}
-    assert Logged("run")["overview/grad_norm"] == pytest.approx(norms, rel=1e-4) and list(norms) == [2, 3, 4]
+    norms = {entry["step"]: entry["grad_norm"] for entry in history[:4]}
+    assert Logged("run")["overview/grad_norm"] == pytest.approx(norms, rel=1e-4) and list(norms) == [1, 2, 3, 4]

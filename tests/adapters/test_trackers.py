@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from torch.utils.tensorboard import SummaryWriter
 
 import hooklog
+from hooklog.sinks.event_file import EventFile
 
 # Without these a run starts a system monitor, which asks a cloud-metadata address.
 OFFLINE = {"mode": "offline", "x_disable_stats": True, "x_disable_meta": True, "x_disable_machine_info": True}
@@ -49,6 +50,20 @@ def test_on_sample_may_stop_training(folder):
             watcher.flush()
         with pytest.raises(hooklog.ConfigError, match="on_sample's argument"):
             watcher.on_sample(None)
+
+
+@pytest.mark.parametrize("call", ["flush", "close"])
+def test_on_sample_may_flush_or_close_however_many_samples_wait(folder, call):
+    model, seen = nn.Linear(6, 1), []
+    watcher = hooklog.watch(model, folder, every=1, diagnose=False)
+    watcher.on_sample(lambda step, _: (getattr(watcher, call)(), seen.append(step)))
+    moving, stock = threading.Event(), EventFile.write
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(EventFile, "write", lambda *given: (moving.wait(), stock(*given)))
+        train(model, 400, sgd(model, 0))
+        moving.set()
+        watcher.flush()
+    assert seen == list(range(400))
 
 
 def test_a_tracker_that_cannot_work_is_refused(monkeypatch):
@@ -130,6 +145,39 @@ class TestMlflow:
                 mlflow.log_metric("user/own", step, step)
         own = {("user/own", step): step for step in range(5)}
         assert in_mlflow(mlflow) == pytest.approx(Logged(folder).scalars() | own, rel=1e-6)
+
+    @pytest.mark.parametrize("every", [1, 50])
+    def test_each_step_goes_to_the_run_that_was_active_at_it(self, mlflow, folder, every):
+        model = mlp()
+        optimizer = sgd(model)
+        with warns_once("no run of it is active"), hooklog.watch(model, folder, every=every, trackers="mlflow"):
+            with mlflow.start_run() as outer:
+                train(model, 2, optimizer)
+                with mlflow.start_run(nested=True) as inner:
+                    train(model, 2, optimizer)
+                train(model, 1, optimizer)
+            train(model, 2, optimizer)
+            with mlflow.start_run() as last:
+                train(model, 2, optimizer)
+        history = mlflow.MlflowClient().get_metric_history
+        steps = [sorted(one.step for one in history(run.info.run_id, "overview/loss")) for run in (outer, inner, last)]
+        assert steps == [[0, 1, 4], [2, 3], [7, 8]]
+
+    def test_another_thread_trains_into_the_run_that_was_active_at_watch(self, mlflow, folder):
+        model = mlp()
+        with mlflow.start_run(), hooklog.watch(model, folder, every=1, trackers="mlflow", strict=True):
+            (thread := threading.Thread(target=train, args=(model, 3))).start()
+            thread.join()
+        assert in_mlflow(mlflow) == pytest.approx(Logged(folder).scalars(), rel=1e-6) and in_mlflow(mlflow)
+
+    def test_the_losses_of_many_steps_take_one_request(self, mlflow, folder, monkeypatch):
+        model, batches = mlp(), []
+        with mlflow.start_run(), hooklog.watch(model, folder, every=1000, trackers="mlflow", strict=True) as watcher:
+            train(model, 1)
+            watcher.flush()
+            monkeypatch.setattr(mlflow.MlflowClient, "log_batch", lambda _, run, batch, **__: batches.append(batch))
+            train(model, 100)
+        assert sum(map(len, batches)) == 100 and len(batches) <= 2  # a slow machine may pass five seconds
 
     def test_it_gets_findings(self, mlflow, folder):
         model = sick()
@@ -244,7 +292,7 @@ class Offline:
 
         (path,) = Path("wandb").glob("offline-run-*/*.wandb")
         data, at, record = path.read_bytes(), 7, b""
-        self.rows, self.axes, self.summary = [], {}, {}
+        self.rows, self.row_sizes, self.axes, self.summary = [], [], {}, {}
         while at + 7 <= len(data):
             if (left := -at % 32768) in range(1, 7):
                 at += left
@@ -257,6 +305,7 @@ class Offline:
 
     def _read(self, record):
         if record.HasField("history"):
+            self.row_sizes.append(record.ByteSize())
             self.rows.append(self._values(record.history.item))
         self.summary |= self._values(record.summary.update)
         if record.metric.name:
@@ -317,6 +366,19 @@ class TestWandb:
         assert spread[0].cumsum() == pytest.approx(np.histogram(values.numpy(), spread[1])[0].cumsum(), abs=25)
         assert constant[0].tolist() == [7] and constant[1][0] < 0 < constant[1][1]
 
+    def test_no_row_is_too_large_for_the_service(self, wandb, folder):
+        models = [nn.Sequential(*(nn.Identity() for _ in range(depth))) for depth in (600, 400)]
+        options = {"trackers": "wandb", "manual_step": True, "bins": 512, "diagnose": False, "strict": True}
+        with pytest.MonkeyPatch.context() as patch, start(wandb):
+            patch.setattr("hooklog.sinks.tracker.MAX_KEYS", 10_000)
+            for prefix, model in zip("ab", models):
+                with hooklog.watch(model, folder, prefix=prefix, **options) as watcher:
+                    model(torch.randn(3000) * 1e-7)
+                    watcher.step()
+        sent = Offline()
+        totals = [sum(row[key]) for row in sent.rows for key in row if key.endswith("#values")]
+        assert totals == pytest.approx([3000] * 1000) and 4e6 < max(sent.row_sizes) < 10e6 < sum(sent.row_sizes)
+
     def test_two_models_a_capture_and_a_finding_share_one_run(self, wandb, folder):
         models = {"gen": mlp(), "critic": sick()}
         with start(wandb):
@@ -370,4 +432,4 @@ wandb.log({{"accuracy": 1}})
         command = ["run", "--every", "1", "--trackers", "wandb", "--log-dir", folder, "train.py"]
         done = run_python("import sys, hooklog.cli; sys.exit(hooklog.cli.main())", *command)
         assert Offline().scalars() == pytest.approx(of_samples(Logged(folder)), rel=1e-6)
-        assert Logged(folder).steps() == [1, 2, 3, 4, 5] and "HookLogWarning" not in done.stderr
+        assert Logged(folder).steps() == [0, 1, 2, 3, 4, 5] and "HookLogWarning" not in done.stderr

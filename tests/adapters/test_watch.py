@@ -8,7 +8,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import EVERYTHING, Logged, Reference, gradient_norms, has_hooks, mlp, run_python, sgd, train, warns_once
+from support import (
+    EVERYTHING,
+    Logged,
+    Reference,
+    gradient_norms,
+    has_hooks,
+    mlp,
+    on_each_device,
+    random_states,
+    run_python,
+    sgd,
+    train,
+    warns_once,
+)
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,6 +31,7 @@ import hooklog
 
 
 @pytest.mark.parametrize("batch", [(8, 6), (64, 40, 6)], ids=["copied whole", "reduced"])
+@on_each_device
 def test_figures_match_float64_autograd(folder, batch):
     model, data = mlp(), torch.randn(batch)
     twin = copy.deepcopy(model).double()
@@ -29,6 +43,7 @@ def test_figures_match_float64_autograd(folder, batch):
     reference.check(Logged(folder))
 
 
+@on_each_device
 def test_every_record_row(folder):
     model, data = mlp(), torch.randn(8, 6, requires_grad=True)
     before = model[0].weight.detach().clone()
@@ -62,6 +77,7 @@ def test_a_row_writes_only_its_own_tags(folder, row, metrics):
     assert {tag.partition("/")[0] for tag in Logged(folder).values} == metrics | {"hooklog", "overview"}
 
 
+@on_each_device
 def test_update_ratio_is_left_out_for_a_zero_parameter(folder):
     model = mlp()
     nn.init.zeros_(model[4].bias)
@@ -71,6 +87,7 @@ def test_update_ratio_is_left_out_for_a_zero_parameter(folder):
 
 
 @pytest.mark.parametrize("options", [{"record": EVERYTHING}, {"flight_recorder": 4, "every": 2}])
+@on_each_device
 def test_training_is_bit_identical(folder, options):
     def run(watched):
         torch.manual_seed(1)
@@ -78,7 +95,7 @@ def test_training_is_bit_identical(folder, options):
         if watched:
             hooklog.watch(model, folder, **{"every": 1, "strict": True, **options})
         train(model, 5, torch.optim.AdamW(model.parameters()), batch=(64, 6))
-        return [*model.state_dict().values(), *(p.grad for p in model.parameters()), torch.get_rng_state()]
+        return [*model.state_dict().values(), *(p.grad for p in model.parameters()), *random_states()]
 
     assert all(map(torch.equal, run(False), run(True)))
 
@@ -95,6 +112,7 @@ def test_training_is_bit_identical(folder, options):
         ({"every": 1, "budget": 1e-9}, 20, [0]),
     ],
 )
+@on_each_device
 def test_schedule(folder, options, steps, expected):
     model = mlp()
     with hooklog.watch(model, folder, **options):
@@ -115,6 +133,7 @@ def test_budget_samples_again_once_training_has_paid(folder, monkeypatch):
     assert Logged(folder).steps() == [0, 4]
 
 
+@on_each_device
 def test_the_users_own_counter(folder):
     model, counter = mlp(), [100]
     optimizer = sgd(model)
@@ -167,6 +186,7 @@ def test_close_leaves_no_trace_in_torch(folder):
     assert not _global_optimizer_post_hooks
 
 
+@on_each_device
 def test_sample_next_takes_the_next_whole_step(folder):
     model = mlp()
     optimizer = sgd(model)
@@ -186,6 +206,7 @@ def test_sample_next_takes_the_next_whole_step(folder):
     assert {step: h.num for step, h in Logged(folder)["activations/4"].items()} == dict.fromkeys([0, 2, 5, 7], 48)
 
 
+@on_each_device
 def test_manual_step(folder):
     model = mlp()
     with hooklog.watch(model, folder, manual_step=True, every=2, record=EVERYTHING) as watcher:
@@ -208,6 +229,7 @@ def test_step_without_manual_step_says_why_not(folder):
     assert not has_hooks(model)
 
 
+@on_each_device
 def test_capture(folder):
     model, data = mlp(), torch.randn(5, 6)
     with hooklog.watch(model, folder, every=2) as watcher:
@@ -236,6 +258,7 @@ class Attention(nn.Module):
         return self.scores.softmax(-1) @ data
 
 
+@on_each_device
 def test_a_tap_belongs_to_the_model_that_runs(tmp_path):
     first, second = Attention(), Attention()
     with hooklog.watch(first, tmp_path / "first"), hooklog.watch(second, tmp_path / "second"):
@@ -292,17 +315,21 @@ def test_selection(folder, options, layers, weights):
     assert logged.names("grad_norm") == {f"{name}.{kind}" for name in weights.split() for kind in ("weight", "bias")}
 
 
+@on_each_device
 def test_prefixes_share_one_file(folder):
     first, second = mlp(), mlp()
-    with hooklog.watch(first, folder, prefix="gen"), hooklog.watch(second, folder, prefix="critic."):
-        train(first, 1)
+    watcher = hooklog.watch(first, folder, prefix="gen")
+    with hooklog.watch(second, folder, prefix="critic."):
         train(second, 1)
+    with watcher:
+        train(first, 1)
     logged = Logged(folder)
     assert len(logged.files) == 1
     for tag in ("grad_norm/gen.0.weight", "overview/gen.grad_norm", "activations/critic.1", "hooklog/gen.format"):
         assert tag in logged
 
 
+@on_each_device
 def test_layers_are_stored_in_execution_order(folder):
     model = Net()
     with hooklog.watch(model, folder):
@@ -333,6 +360,7 @@ def test_a_borrowed_writer_stays_open(folder):
     assert len(logged.files) == 1 and logged["loss"] == {0: 1.0} and logged.steps() == list(range(30))
 
 
+@on_each_device
 def test_watching_again_replaces_the_watcher(tmp_path):
     model = mlp()
     hooklog.watch(model, tmp_path / "first", every=1)
@@ -342,6 +370,7 @@ def test_watching_again_replaces_the_watcher(tmp_path):
     assert (Logged(tmp_path / "first").steps(), Logged(tmp_path / "second").steps()) == ([0], [0, 1])
 
 
+@on_each_device
 def test_resuming(folder):
     model = mlp()
     with hooklog.watch(model, folder, every=2) as watcher:

@@ -5,6 +5,7 @@ from functools import cache
 
 import torch
 from sklearn.datasets import load_digits
+from support import here
 from torch import nn
 from torch.nn import functional
 
@@ -36,9 +37,9 @@ def network(activation=nn.ReLU):
 
 
 @cache
-def digits():
+def digits(device):
     data = load_digits()
-    return torch.tensor(data.data, dtype=torch.float32) / 16, torch.tensor(data.target)
+    return torch.tensor(data.data, dtype=torch.float32, device=device) / 16, torch.tensor(data.target, device=device)
 
 
 class Training:
@@ -53,13 +54,14 @@ class Training:
         self.watcher = hooklog.watch(self.model, folder, **{"every": 10, "strict": True, **options})
 
     def until(self, end):
+        images, labels = digits(device := here())
         while self.step < end:
             self.step += 1
-            rows = torch.randint(len(digits()[0]), (64,))
-            self.inputs = self.preprocess(digits()[0][rows])
+            rows = torch.randint(len(images), (64,))
+            self.inputs = self.preprocess(images[rows])
             self.model.zero_grad()
-            with torch.autocast("cpu", torch.float16, enabled=self.scaler is not None):
-                loss = self.loss(self.model(self.inputs), digits()[1][rows])
+            with torch.autocast(device, torch.float16, enabled=self.scaler is not None):
+                loss = self.loss(self.model(self.inputs), labels[rows])
             if self.scaler is None:
                 loss.backward()
                 self.optimizer.step()

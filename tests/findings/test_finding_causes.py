@@ -7,11 +7,13 @@ import re
 import pytest
 import torch
 from planting import Training, kill, network, root_at_zero
-from support import Logged, warns_once
+from support import Logged, here, on_each_device, warns_once
 from torch import nn
 from torch.nn import functional as F
 
 import hooklog
+
+pytestmark = on_each_device
 
 
 def normed(momentum=0.1):
@@ -144,7 +146,7 @@ def test_gradients_cleared_before_the_update(folder, set_to_none):
 
 @pytest.mark.parametrize("unscales", [False, True])
 def test_gradients_clipped_while_scaled(folder, unscales):
-    training = Training(folder, scaler=(scaler := torch.amp.GradScaler("cpu", init_scale=4096)))
+    training = Training(folder, scaler=(scaler := torch.amp.GradScaler(here(), init_scale=4096)))
 
     def clip_and_step(optimizer):
         if unscales:
@@ -167,7 +169,7 @@ def test_bfloat16_updates_that_round_away(folder, rate, is_stalled):
     ("weight", "scale", "flushes"), [(1e-9, 1, True), (1e-5, 1, True), (1e-5, 2**16, False), (1, 1, False)]
 )
 def test_underflow(folder, weight, scale, flushes):
-    training = Training(folder, scaler=torch.amp.GradScaler("cpu", scale, enabled=scale > 1))
+    training = Training(folder, scaler=torch.amp.GradScaler(here(), scale, enabled=scale > 1))
     training.loss = lambda out, y: weight * F.cross_entropy(out, y)
     assert training.until(25).found() == [("underflow", "head", 0)] * flushes
 
@@ -223,7 +225,7 @@ def test_eval_mode_that_is_meant(tmp_path):
 
 
 def test_running_stats_that_a_skipped_step_ruins(folder):
-    training = Training(folder, normed(), scaler=torch.amp.GradScaler("cpu", 256)).until(13)
+    training = Training(folder, normed(), scaler=torch.amp.GradScaler(here(), 256)).until(13)
     training.preprocess = lambda inputs: inputs * (1e6 if training.step == 14 else 1)
     assert training.until(30).found() == [("running_stats", "1", 13)]
 

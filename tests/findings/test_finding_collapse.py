@@ -2,22 +2,23 @@
 
 import pytest
 import torch
-from sklearn.datasets import load_digits
+from planting import digits
+from support import here, on_each_device
 from torch import nn
 from torch.nn import functional as F
 
 import hooklog
 
-_digits = load_digits()
-X, Y = torch.tensor(_digits.data, dtype=torch.float32) / 16, torch.tensor(_digits.target)
+pytestmark = on_each_device
 
 
 def findings(folder, model, rate, steps, penalty=lambda: 0, **options):
+    images, labels = digits(here())
     optimizer = torch.optim.Adam(model.parameters(), rate, betas=(0.9, 0.95))
     with hooklog.watch(model, folder, record=["attention", "routing"], every=25, strict=True, **options) as watcher:
-        for rows in torch.randint(len(X), (steps, 64)):
+        for rows in torch.randint(len(images), (steps, 64)):
             optimizer.zero_grad()
-            (F.cross_entropy(model(X[rows]), Y[rows]) + penalty()).backward()
+            (F.cross_entropy(model(images[rows]), labels[rows]) + penalty()).backward()
             optimizer.step()
     return watcher.findings
 

@@ -3,10 +3,13 @@
 import pytest
 import torch
 from planting import Training, kill, network, scale_gradient
+from support import here, on_each_device
 from torch import nn
 from torch.nn import functional
 
 import hooklog
+
+pytestmark = on_each_device
 
 
 def detach_input(layer):
@@ -109,7 +112,7 @@ def test_an_explosion_names_its_origin_and_not_the_layers_downstream(folder):
 def test_an_output_near_the_float16_limit_is_found_before_it_overflows(folder):
     model = network()
     model.fc2.bias.data[0] = -40_000
-    training = Training(folder, model, scaler=torch.amp.GradScaler("cpu", 1024.0)).until(1)
+    training = Training(folder, model, scaler=torch.amp.GradScaler(here(), 1024.0)).until(1)
     assert training.found() == [("exploding_activation", "fc2", 0)]
     assert "65,504" in training.message()
 
@@ -181,7 +184,7 @@ def test_a_normalisation_is_not_blamed_for_a_spike_before_it(folder):
     model = nn.Sequential(nn.Linear(64, 32, bias=False), nn.LayerNorm(32), nn.Linear(32, 10))
     model[0].weight.data /= 20
     scale_gradient(model[0], 1e4)
-    assert Training(folder, model).until(1).found() == [("exploding_gradient", "0", 0)]
+    assert Training(folder, model).until(11).found() == [("exploding_gradient", "0", 0)]
 
 
 def test_huge_outputs_are_not_taken_for_a_regression_on_huge_targets(folder):

@@ -5,9 +5,18 @@ import math
 import pytest
 import torch
 from planting import Training, root_at_zero, scale_gradient
+from support import here, on_each_device
 from torch import nn
 
 import hooklog
+
+pytestmark = on_each_device
+
+
+def assert_sampled(run, due, incident):
+    """A device's figures of the incident may reach the host one step later than a CPU's."""
+    (extra,) = set(steps := list(run.scalars("grad_norm/head.weight"))) - set(due)
+    assert steps == sorted([*due, extra]) and 1 <= extra - incident <= (1 if here() == "cpu" else 2)
 
 
 def bad_input(training):
@@ -64,7 +73,7 @@ def test_an_incident_writes_the_steps_before_it_and_samples_the_next(folder):
     assert list(norms) == list(run.scalars("flight_grad_output_norm/fc1")) == [132, 133, 134, 135, 136, 137]
     assert [norms[136], norms[137]] == pytest.approx(outputs[:2], rel=1e-4)
     assert not math.isfinite(run.scalars("flight_activation_norm/custom")[137])
-    assert list(run.scalars("grad_norm/head.weight")) == [0, 50, 100, 138, 150]
+    assert_sampled(run, [0, 50, 100, 150], incident=137)
 
 
 def test_without_the_flight_recorder_the_message_says_what_is_known(folder):
@@ -81,7 +90,7 @@ def test_the_flight_recorder_catches_a_spike_of_one_step(folder):
     training.until(38)
     hook.remove()
     assert training.until(101).found() == [("exploding_gradient", "fc2", 37)]
-    assert list(hooklog.read(folder).scalars("grad_norm/head.weight")) == [0, 38, 50, 100]
+    assert_sampled(hooklog.read(folder), [0, 50, 100], incident=37)
 
 
 def test_a_spike_that_the_forward_caused_is_blamed_on_the_forward(folder):
@@ -91,13 +100,13 @@ def test_a_spike_that_the_forward_caused_is_blamed_on_the_forward(folder):
 
 
 def test_a_float16_overflow_in_the_forward_is_a_finding_under_a_scaler(folder):
-    training = Training(folder, scaler=torch.amp.GradScaler("cpu", 1024.0)).until(15)
+    training = Training(folder, scaler=torch.amp.GradScaler(here(), 1024.0)).until(15)
     training.model.fc2.bias.data[0] = 1e5
     assert training.until(40).found() == [("nonfinite", "fc2", 15)]
 
 
 def test_a_nan_backward_is_a_finding_once_no_scale_cures_it(folder):
-    training = Training(folder, scaler=torch.amp.GradScaler("cpu", 16.0), every=50, flight_recorder=5).until(15)
+    training = Training(folder, scaler=torch.amp.GradScaler(here(), 16.0), every=50, flight_recorder=5).until(15)
     bad_backward(training)
     # Five halvings bring the scale below 1.
     assert training.until(60).found() == [("nonfinite", "custom", 20)]

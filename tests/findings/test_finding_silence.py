@@ -3,18 +3,20 @@
 import pytest
 import torch
 from planting import Training, kill, network
-from support import Logged
+from support import Logged, here, on_each_device
 from torch import nn
 from torch.nn import functional
 
 import hooklog
+
+pytestmark = on_each_device
 
 with_and_without_flight = pytest.mark.parametrize("flight_recorder", [0, 10])
 
 
 @with_and_without_flight
 def test_a_scalers_ordinary_overflow(folder, flight_recorder):
-    scaler = torch.amp.GradScaler("cpu", 2.0**26, growth_interval=5)
+    scaler = torch.amp.GradScaler(here(), 2.0**26, growth_interval=5)
     found = Training(folder, scaler=scaler, every=1, flight_recorder=flight_recorder).until(40).found()
     assert max(hooklog.read(folder).scalars("overview/overflow_steps").values()) >= 5
     assert found == []

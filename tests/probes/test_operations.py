@@ -8,7 +8,19 @@ import weakref
 import pytest
 import torch
 from insides import BOTH, Block, Mixer, attention_figures, by_hand, check, dispatched_top_2, record
-from support import HAS_FSDP2, TESTS, Logged, assert_same_figures, python_path, run_python, sgd, warns_once
+from support import (
+    HAS_FSDP2,
+    TESTS,
+    Logged,
+    assert_same_figures,
+    here,
+    on_each_device,
+    python_path,
+    random_states,
+    run_python,
+    sgd,
+    warns_once,
+)
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -36,6 +48,7 @@ def assert_same(logged, expected):
         assert found == wanted and sum(found[0]) == 72
 
 
+@on_each_device
 def test_training_is_the_same_bit_for_bit(folder):
     def trained(enabled):
         model = blocks().extend([Block(by_hand, dispatched_top_2), nn.TransformerEncoderLayer(16, 2, 16)])
@@ -45,7 +58,7 @@ def test_training_is_the_same_bit_for_bit(folder):
                 optimizer.zero_grad()
                 model(torch.randn(2, 70, 16)).square().mean().backward()
                 optimizer.step()
-        return model.state_dict(), torch.get_rng_state()
+        return model.state_dict(), random_states()
 
     torch.testing.assert_close(trained(True), trained(False), rtol=0, atol=0)
     assert len(Logged(folder).names("attention_entropy")) == 5
@@ -84,28 +97,30 @@ def test_no_tensor_is_kept(folder):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("whole", [False, True])
+@on_each_device
 def test_recomputation_counts_once(tmp_path, reentrant, whole):
     def run(x):
         for part in [model] if whole else model:
             x = checkpoint(part, x, use_reentrant=reentrant)
         return x
 
-    model = blocks()
-    assert_same(record(tmp_path / "a", model, lambda: run(X)), record(tmp_path / "b", model, lambda: model(X)))
+    model, x = blocks(), X.detach().to(here()).requires_grad_()
+    assert_same(record(tmp_path / "a", model, lambda: run(x)), record(tmp_path / "b", model, lambda: model(x)))
 
 
+@on_each_device
 def test_only_training_passes_and_captures_count(folder):
-    model, other = blocks().eval(), 3 * torch.randn(2, 5, 16)
+    model, x, other = blocks().eval(), X.to(here()), 3 * torch.randn(2, 5, 16)
     with hooklog.watch(model, folder, record=BOTH, flight_recorder=2, strict=True) as watcher:
         with torch.no_grad():
             model(other)
         model(other)
-        model(X).sum().backward()
+        model(x).sum().backward()
         sgd(model, 0.0).step()
         with watcher.capture("val"), torch.no_grad():
             model[0](other)
     logged = Logged(folder)
-    check(logged, "0.attn", attention_figures(model[0].attn.logits(X)))
+    check(logged, "0.attn", attention_figures(model[0].attn.logits(x)))
     captured = attention_figures(model[0].attn.logits(other))
     check(logged, "0.attn", {f"val_{metric}": value for metric, value in captured.items()}, step=1)
 

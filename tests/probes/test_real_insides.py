@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers as hf
 from insides import check, entropy, record, routing_figures
+from support import on_each_device
 
 pytestmark = pytest.mark.slow
 HAS_EXPERT_KERNELS = int(hf.__version__.split(".")[0]) >= 5
@@ -76,6 +77,7 @@ def own_figures(model, inputs, monkeypatch):
 
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 @pytest.mark.parametrize("kind", ATTENDING)
+@on_each_device
 def test_attention(folder, monkeypatch, kind, implementation):
     options, pattern = ATTENDING[kind]
     try:

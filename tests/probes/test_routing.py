@@ -3,8 +3,11 @@
 import pytest
 import torch
 from insides import Experts, check, dense_top_2, dispatched_top_2, record, routing_figures
+from support import on_each_device
 from torch import nn
 from torch.nn import functional as F
+
+pytestmark = on_each_device
 
 
 def max_with_masks(layer, x):

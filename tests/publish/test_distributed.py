@@ -6,10 +6,11 @@ import math
 import os
 from pathlib import Path
 
+import fake_cuda
 import pytest
 import torch
 from scripts.ranks import DATA, OPTIONS, build, fit
-from support import HAS_FSDP2, LOOPBACK, TESTS, Logged, assert_same_figures, run_python, torchrun
+from support import HAS_FSDP2, LOOPBACK, TESTS, Logged, assert_same_figures, run_on_cuda, run_python, torchrun
 
 import hooklog
 
@@ -29,15 +30,25 @@ ON_FOUR = ["ddp", "fsdp2", "hsdp", "tensor_parallel", "fsdp2_with_tensor_paralle
 LOSS = "overview/loss"
 
 
+def obstacle(scenario, device):
+    """Why a scenario cannot run here, if it cannot."""
+    is_sharded = any(word in scenario for word in ("fsdp", "hsdp", "tensor_parallel"))
+    if device == "cuda" and is_sharded and not fake_cuda.is_installed():
+        return "sharding on a real GPU needs NCCL, and a GPU for each rank"
+    if not HAS_FSDP2 and ("fsdp2" in scenario or scenario == "hsdp"):
+        return "this torch cannot run FSDP2 on a CPU"
+    return None
+
+
 class Ranks:
-    def __init__(self, root, count, scenarios, script="ranks.py"):
-        self.root = root
-        self._left_out = [name for name in scenarios if not HAS_FSDP2 and ("fsdp2" in name or name == "hsdp")]
-        torchrun(count, TESTS / "scripts" / script, root, *(name for name in scenarios if name not in self._left_out))
+    def __init__(self, root, count, scenarios, script="ranks.py", device="cpu"):
+        self.root, self._device = root, device
+        possible = [name for name in scenarios if not obstacle(name, device)]
+        torchrun(count, TESTS / "scripts" / script, root, *possible, device=device)
 
     def _require(self, name):
-        if name in self._left_out:
-            pytest.skip("this torch cannot run FSDP2 on a CPU")
+        if reason := obstacle(name, self._device):
+            pytest.skip(reason)
 
     def logged(self, name):
         self._require(name)
@@ -59,8 +70,14 @@ class Ranks:
 
 
 @pytest.fixture(scope="module")
-def two(tmp_path_factory):
-    return Ranks(tmp_path_factory.mktemp("two"), 2, POOLED + OTHERS.split())
+def two_ranks(tmp_path_factory, device_of_the_run):
+    return Ranks(tmp_path_factory.mktemp("two"), 2, POOLED + OTHERS.split(), device=device_of_the_run)
+
+
+@pytest.fixture
+def two(two_ranks, device):
+    """Two ranks on the run's device. What they are compared with is always from the CPU."""
+    return two_ranks
 
 
 @pytest.fixture(scope="module")
@@ -119,18 +136,26 @@ def test_four_ranks_give_the_figures_of_one_process(four, joined, name):
     check_pooled(four, name, joined)
 
 
-@pytest.mark.parametrize(
-    "strategies", [["ddp", "model_parallel"] if HAS_FSDP2 else ["ddp"], ["ddp_spawn"]], ids=" and ".join
-)
-def test_lightning_strategies(strategies):
+def check_lightning(strategies, run=run_python, **environment):
     model = build()
     with hooklog.watch(model, "joined", include=["*", torch.nn.Sequential], **OPTIONS):
         fit(model)
-    run_python(TESTS / "scripts" / "lightning_ranks.py", *strategies, **LOOPBACK)
+    run(TESTS / "scripts" / "lightning_ranks.py", *strategies, **LOOPBACK, **environment)
     for logged in map(Logged, strategies):
         assert_same_figures(logged, Logged("joined"), same_draws=False, but=[LOSS])
         assert "activations/model" in logged
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    "strategies", [["ddp", "model_parallel"] if HAS_FSDP2 else ["ddp"], ["ddp_spawn"]], ids=" and ".join
+)
+def test_lightning_strategies(strategies):
+    check_lightning(strategies)
+
+
+def test_lightning_with_a_gpu_for_each_rank(two_gpus):
+    check_lightning(["ddp"], run_on_cuda, HOOKLOG_TEST_DEVICE="cuda")
 
 
 @pytest.mark.parametrize("name", ["ddp", "fsdp2", "fsdp1"])

@@ -4,11 +4,14 @@ import errno
 import gc
 import itertools
 import os
+import random
 import shutil
 import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import fsspec
@@ -210,7 +213,7 @@ def test_out_of_memory_inside_a_hook(folder, monkeypatch):
             train(model, 1, optimizer)
             with monkeypatch.context() as patch:
                 patch.setattr("hooklog.core.reduce.draws.Draws.places", refuse)  # only large tensors are drawn from
-                train(model, 2, optimizer)
+                train(model, 2, optimizer, batch=(9, 6))  # a new size, whose places are not cached
             train(model, 1, optimizer)
         return model.state_dict()
 
@@ -237,22 +240,30 @@ def test_a_forward_that_raises_does_not_spoil_the_step(folder):
     assert Logged(folder)["activations/4"][0].num == 8 * 3
 
 
-def test_hooks_fired_from_several_threads(tmp_path):
-    batches = torch.randn(4, 30, 8, 6)
+@pytest.mark.parametrize("seed", range(3))
+def test_hooks_fired_from_several_threads(tmp_path, seed):
+    """The threads give way to each other at random lines of hooklog's, which brings out a race at once."""
+    batches, chance = torch.randn(4, 12, 8, 6), random.Random(seed)
 
-    def passes(model, some):
+    def give_way(frame, *_):
+        if frame.f_globals.get("__name__", "").startswith("hooklog."):
+            if chance.random() < 0.02:
+                time.sleep(1e-4)
+            return give_way
+
+    def passes(model, some, tracer=None):
+        sys.settrace(tracer)
         for batch in some:
             model(batch).square().sum().backward()
 
     for name in ("threads", "serial"):
         torch.manual_seed(0)
         model = mlp()
-        with hooklog.watch(model, tmp_path / name, strict=True):
-            threads = [threading.Thread(target=passes, args=(model, some)) for some in batches]
-            for thread in threads:
-                thread.start() if name == "threads" else thread.run()
-            for thread in threads if name == "threads" else ():
-                thread.join()
+        with hooklog.watch(model, tmp_path / name, strict=True), ThreadPoolExecutor(4) as pool:
+            if name == "threads":
+                list(pool.map(partial(passes, model, tracer=give_way), batches))
+            else:
+                passes(model, batches.flatten(0, 1))
             sgd(model).step()
     assert_same_figures(Logged(tmp_path / "threads"), Logged(tmp_path / "serial"), same_draws=False)
 

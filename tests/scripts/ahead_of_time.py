@@ -4,7 +4,11 @@ usage: ahead_of_time.py BACKEND ARCHITECTURE. The last line printed is JSON.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import cases
@@ -35,6 +39,19 @@ def read(tensor, axis):
             fused.Fused(Transfer(), Draws(), most).read(tensor, describes, axis, None if most == 100 else 0)
 
 
+def spilled_bytes(kernel):
+    """For each thread. The kernels call nothing and index no array, so only spilled registers need a stack."""
+    cuobjdump = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output([cuobjdump, "--dump-resource-usage", file.name], text=True)
+    return sum(map(int, re.search(r"STACK:(\d+).*LOCAL:(\d+)", usage).groups()))
+
+
+def lays_a_warp_down_a_column(kernel):
+    return bool(re.search(r"threadsPerWarp = \[(32|64), 1\].*order = \[0, 1\]", kernel.asm["ttgir"]))
+
+
 triton.JITFunction.run = build_without_launching
 for dtype in (torch.float32, torch.bfloat16, torch.float16):
     for tensor, axis in self_check._cases(torch.device("cpu"), dtype):
@@ -54,5 +71,8 @@ results = {
     "binaries": sum(bool(kernel.asm["cubin" if backend == "cuda" else "hsaco"]) for kernel in built.values()),
     "with wide loads": sum(wide_load in text for text, own in zip(code, built.values()) if own.name == "read_tiles"),
     "with atomics": sum("tt.atomic" in kernel.asm["ttir"] for kernel in built.values()),
+    "with uncoalesced loads": sum(map(lays_a_warp_down_a_column, built.values())),
 }
+if target.arch == 90:
+    results["with spills"] = sum(spilled_bytes(kernel) > 0 for kernel in built.values())
 print(json.dumps(results))

@@ -2,9 +2,12 @@
 
 import sys
 import warnings
+from contextlib import nullcontext
 
 import pytorch_lightning as pl
-from ranks import DATA, OPTIONS, build, sharded
+import syncs
+import torch
+from ranks import DATA, DEVICE, OPTIONS, build, sharded
 from support import sgd
 from torch.utils.data import DataLoader
 
@@ -27,6 +30,11 @@ class Module(pl.LightningModule):
         if getattr(self, "device_mesh", None) is not None:
             sharded(self, self.device_mesh["data_parallel"])
 
+    def on_fit_start(self):
+        """Lightning has DDP broadcast the weights on a side stream, and never waits for that stream."""
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+
     def forward(self, batch):
         for layer in self.children():
             batch = layer(batch)
@@ -43,10 +51,14 @@ class Module(pl.LightningModule):
 
 
 def fit(strategy):
+    special = {
+        "model_parallel": lambda: pl.strategies.ModelParallelStrategy(2, 1),
+        "ddp": lambda: pl.strategies.DDPStrategy(process_group_backend="gloo"),
+    }
     pl.Trainer(
-        accelerator="cpu",
+        accelerator=DEVICE,
         devices=2,
-        strategy=pl.strategies.ModelParallelStrategy(2, 1) if strategy == "model_parallel" else strategy,
+        strategy=special[strategy]() if strategy in special else strategy,
         logger=pl.loggers.TensorBoardLogger(strategy, name="", version=""),
         callbacks=[HookLogCallback(include=["*", pl.LightningModule], **OPTIONS)],
         max_epochs=1,
@@ -59,5 +71,6 @@ def fit(strategy):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        fit(name)
+    with syncs.none_from_hooklog() if DEVICE == "cuda" else nullcontext():
+        for name in sys.argv[1:]:
+            fit(name)

@@ -9,10 +9,11 @@ import os
 import sys
 import time
 import warnings
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from unittest import mock
 
+import syncs
 import torch
 import torch.distributed as dist
 from support import EVERYTHING, sgd, unit, x
@@ -23,13 +24,15 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import hooklog
-from hooklog import outlet
-from hooklog.outlet import Outlet
+from hooklog import outbox
+from hooklog.outbox import Outbox
 from hooklog.publish import exchange
 
+# On a GPU all ranks share one, which gloo allows.
+DEVICE = os.environ.get("HOOKLOG_TEST_DEVICE", "cpu")
 OPTIONS = {"every": 1, "record": EVERYTHING, "strict": True}
 # Steps, micro-batches, rows, features.
-DATA = torch.randn(3, 2, 8, 6, generator=torch.Generator().manual_seed(1))
+DATA = torch.randn(3, 2, 8, 6, generator=torch.Generator().manual_seed(1)).to(DEVICE)
 
 
 def build():
@@ -37,11 +40,12 @@ def build():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(6, 2400), nn.ReLU(), nn.Linear(2400, 8), nn.Tanh(), nn.Linear(8, 3))
     model[0].bias.data[:600] = -50
-    return model
+    return model.to(DEVICE)
 
 
 def fit(model, part=0, parts=1, quietly=lambda last: nullcontext(), data=DATA):
-    optimizer = sgd(model, 0.01)
+    # On CUDA the default is `foreach`, which refuses a model that is only in part tensor parallel.
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, foreach=False)
     for micro_batches in data:
         optimizer.zero_grad()
         for index, batch in enumerate(micro_batches, 1):
@@ -55,7 +59,7 @@ def mine():
 
 
 def mesh(*shape, names=None):
-    return init_device_mesh("cpu", shape or (dist.get_world_size(),), mesh_dim_names=names)
+    return init_device_mesh(DEVICE, shape or (dist.get_world_size(),), mesh_dim_names=names)
 
 
 def sharded(model, on):
@@ -75,7 +79,7 @@ def ddp(folder):
 
 
 def ddp_bypassed(folder, watches_the_wrapper=True):
-    model = nn.Sequential(nn.Linear(6, 16), nn.Linear(16, 3))
+    model = nn.Sequential(nn.Linear(6, 16), nn.Linear(16, 3)).to(DEVICE)
     watcher = None if watches_the_wrapper else hooklog.watch(model, folder, **OPTIONS)
     wrapper = DistributedDataParallel(model)
     with watcher or hooklog.watch(wrapper, folder, **OPTIONS) as watcher:
@@ -139,7 +143,7 @@ def fsdp2_with_tensor_parallel(folder):
 
 
 def fsdp1(folder, use_orig_params=False):
-    model = FullyShardedDataParallel(build(), device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+    model = FullyShardedDataParallel(build(), device_id=torch.device(DEVICE), use_orig_params=use_orig_params)
     with hooklog.watch(model, folder, **OPTIONS):
         fit(model, *mine())
 
@@ -149,9 +153,9 @@ def fsdp1_with_original_parameters(folder):
 
 
 def one_and_five(folder):
-    model = DistributedDataParallel(unit())
+    model = DistributedDataParallel(unit().to(DEVICE))
     with hooklog.watch(model, folder, strict=True):
-        model(x((1, 5)[dist.get_rank()])).sum().backward()
+        model(x((1, 5)[dist.get_rank()]).to(DEVICE)).sum().backward()
         sgd(model).step()
 
 
@@ -183,12 +187,12 @@ def incident_before_an_older_sample(folder):
 
 
 def scaler_overflow(folder):
-    model, scaler = DistributedDataParallel(unit()), torch.amp.GradScaler("cpu")
+    model, scaler = DistributedDataParallel(unit().to(DEVICE)), torch.amp.GradScaler(DEVICE)
     optimizer = sgd(model, 0)
     with hooklog.watch(model, folder, strict=True, diagnose=False):
         for values in ((1, 1e36), (1, 5), (7, 7)):
             optimizer.zero_grad()
-            scaler.scale(model(x(values[dist.get_rank()])).sum()).backward()
+            scaler.scale(model(x(values[dist.get_rank()]).to(DEVICE)).sum()).backward()
             scaler.step(optimizer)
             scaler.update()
 
@@ -221,9 +225,9 @@ def only_rank_0_watches_fsdp2(folder):
 
 def large_message(folder):
     """12 MB from each rank, where a TCPStore takes at most 8 MB under one key."""
-    model = DistributedDataParallel(nn.Linear(6, 3000))
+    model = DistributedDataParallel(nn.Linear(6, 3000).to(DEVICE))
     with hooklog.watch(model, folder, histogram_values=None, strict=True):
-        model(torch.randn(1000, 6)).sum().backward()
+        model(torch.randn(1000, 6, device=DEVICE)).sum().backward()
         sgd(model).step()
 
 
@@ -249,7 +253,7 @@ def clock_options(folder):
 
 def slow_to_start(folder):
     """Rank 1 is not heard of until rank 0 has a sample to pool, as when `watch` comes before the process group."""
-    model, join, collect = DistributedDataParallel(build()), Outlet._join_ranks, exchange.Exchange.collect
+    model, join, collect = DistributedDataParallel(build()), Outbox._join_ranks, exchange.Exchange.collect
     collecting = Path(f"{folder}.collecting")
 
     def join_late(self):
@@ -258,10 +262,10 @@ def slow_to_start(folder):
         time.sleep(0.3 * dist.get_rank())
         join(self)
 
-    with mock.patch.object(Outlet, "_join_ranks", join if dist.get_rank() == 0 else lambda _: None):
+    with mock.patch.object(Outbox, "_join_ranks", join if dist.get_rank() == 0 else lambda _: None):
         watcher = hooklog.watch(model, folder, **OPTIONS)
     with (
-        mock.patch.object(Outlet, "_join_ranks", join_late),
+        mock.patch.object(Outbox, "_join_ranks", join_late),
         mock.patch.object(exchange.Exchange, "collect", lambda *given: collecting.touch() or collect(*given)),
         watcher,
     ):
@@ -271,7 +275,7 @@ def slow_to_start(folder):
 def elastic_restart(folder):
     """The store still holds what the last attempt left unread, and each node has counted other restarts."""
     model = DistributedDataParallel(build())
-    before = outlet._watchers_made.copy()
+    before = outbox._watchers_made.copy()
     with (
         mock.patch.object(exchange.Exchange, "collect", lambda *_: {}),
         warnings.catch_warnings(record=True),
@@ -281,7 +285,7 @@ def elastic_restart(folder):
     dist.barrier()
     model = DistributedDataParallel(build())
     with (
-        mock.patch.object(outlet, "_watchers_made", before.copy()),
+        mock.patch.object(outbox, "_watchers_made", before.copy()),
         mock.patch.dict(os.environ, TORCHELASTIC_RESTART_COUNT=str(dist.get_rank())),
         hooklog.watch(model, folder, **OPTIONS),
     ):
@@ -326,11 +330,15 @@ def dead_rank(folder):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
+    if DEVICE == "cuda":
+        torch.cuda.set_device(0)
     root, *names = sys.argv[1:]
     for name in names:
         dist.barrier()
-        with warnings.catch_warnings(record=True) as caught:
+        with warnings.catch_warnings(record=True) as caught, ExitStack() as stack:
             warnings.simplefilter("always")
+            if DEVICE == "cuda":
+                stack.enter_context(syncs.none_from_hooklog())
             result = globals()[name](f"{root}/{name}")
         said = [str(warning.message) for warning in caught if warning.category is hooklog.HookLogWarning]
         Path(root, f"{name}.{dist.get_rank()}.json").write_text(json.dumps({"warnings": said, "result": result}))

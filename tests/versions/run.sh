@@ -20,3 +20,5 @@ cd "$copy"
 "$venv/bin/pip" install --quiet --constraint "$pins" --editable ".[dev]"
 "$venv/bin/pip" list 2>/dev/null | grep -iE '^(torch|tensorboard|protobuf|numpy|(pytorch-)?lightning|transformers) '
 "$venv/bin/pytest" "$@"
+# Status 5 means that none of the chosen tests takes a device.
+"$venv/bin/pytest" --device cuda "$@" || [ $? = 5 ]

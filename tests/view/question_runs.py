@@ -16,6 +16,7 @@ BLOCKS = [
     "head",
 ]
 SPIKE = 1234
+TARGETS = "8 int64, from 0 to 1200, 25% ignored, the commonest of 1,201 classes is 7, in 50%"
 # As a program, since TensorBoard's process must run it too.
 ADD_A_ROW = """
 from hooklog.schema import metrics
@@ -48,6 +49,16 @@ def write_spike(folder):
     file.step(700, {"overview/KL": 0.25})
     file.finding("a_new_kind", "loss", SPIKE)
     return file
+
+
+def write_batch(file):
+    inputs = {"of": "model", "name": "0", "shape": [8, 4], "dtype": "float32", "min": -2.5, "max": 3, "nonfinite": 3}
+    targets = {"of": "cross_entropy", "name": "target", "shape": [8], "dtype": "int64", "min": 0, "max": 1200}
+    targets |= {"commonest": 7, "commonest_share": 0.5, "classes": 1201}
+    for step, ignored in ((0, 0), (5, 0.25)):
+        tensors = [inputs | {"mean": 0.1, "std": 1.2}, targets | {"ignored": ignored}]
+        file.document("batch", {"prefix": "", "step": step, "tensors": tensors}, step)
+        file.step(step, {"activation_std/fc": 1})
 
 
 def write_pair(root):
@@ -119,7 +130,7 @@ def write_runs(root):
         doomed,
         write_new_row(root / "new row"),
         *write_pair(root),
-        write_thinned(root / "thinned"),
+        write_thinned(root / "remote thinned"),
         write_spike(root / "spike"),
     ]
     for file in files:

@@ -25,6 +25,13 @@ _QUIET_BROWSER = [
     "--disable-sync",
 ]
 
+# For TensorBoard's process. Its files are out of the tab's reach for some runs, as they are in a cloud store.
+REMOTE_RUNS = """
+from hooklog.view.dashboard.on_disk import LogDir
+on_disk = LogDir.files
+LogDir.files = lambda self, run: None if run.startswith("remote") else on_disk(self, run)
+"""
+
 
 def wait_until(condition, what, seconds=120):
     deadline = time.monotonic() + seconds

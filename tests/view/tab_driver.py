@@ -18,16 +18,16 @@ expect.set_options(timeout=60_000)
 
 
 class Tab:
-    def __init__(self, page, board, inside_tensorboard=False):
-        self.page = page
+    def __init__(self, page, board=None, inside_tensorboard=False, address=""):
+        """With no `board`, the page is open already."""
+        self.page = self.frame = page
         if inside_tensorboard:
             page.goto(board.url)
             page.get_by_role("tab", name="Layers").click()
             self.frame = page.frame_locator("iframe[src*=hooklog]")
-        else:
+        elif board:
             # The same document without the frame around it, which takes seconds to start.
-            page.goto(f"{board.url}data/plugin_entry.html?name=hooklog")
-            self.frame = page
+            page.goto(f"{board.url}data/plugin_entry.html?name=hooklog#{address}")
         self.find = self.frame.locator
         self.settle()
 

@@ -113,7 +113,7 @@ def write_runs(root):
         Handmade(root / "foreign", version=None),
         Handmade(root / "future", version=2),
         Handmade(root / "unsampled"),
-        write_long_run(root / "long"),
+        write_long_run(root / "remote long"),
         write_deep_run(root / "deep"),
         write_resumed_run(root / "resumed"),
         write_network(root / "live", sick=False),

@@ -1,6 +1,5 @@
 """The report fits one screen and finds a spike's cause, and the diff finds where two runs part."""
 
-import json
 import math
 import os
 import subprocess
@@ -14,23 +13,7 @@ from support import EVERYTHING
 from torch import nn
 
 import hooklog
-from hooklog.cli import main
 from hooklog.schema import metrics
-from hooklog.view import text
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments, status=0):
-        assert main(list(map(str, arguments))) == status
-        output = capsys.readouterr()
-        if "--json" in arguments:
-            return json.loads(output.out, parse_constant=pytest.fail)
-        lines = output.out.splitlines()
-        assert "--all" in arguments or (len(lines) <= 60 and max(map(text.width_of, lines), default=0) <= 120)
-        return "\n".join(" ".join(line.split()) for line in lines) or output.err
-
-    return run
 
 
 def train(folder, steps=9, at_step=lambda model, step: None, lr=0.01, width=8, **options):
@@ -57,7 +40,7 @@ def test_blocks_fold_and_the_odd_layer_is_named(command, folder):
     run = hooklog.read(train(folder, at_step=scale_block_2, record=EVERYTHING))
     report = command("report", folder)
     stds = sorted(run.scalars(f"activation_std/1.{block}.1")[8] for block in range(4))
-    (row,) = (line for line in report.splitlines() if line.startswith("*.*.* LayerNorm 4"))
+    (row,) = (line for line in report.splitlines() if line.startswith("1.*.1 LayerNorm 4"))
     assert f" {(stds[1] + stds[2]) / 2:.3g} " in row
     assert report.partition("Unlike their siblings:\n")[2].startswith("1.2.0 ")
     assert f" {run.scalars('update_ratio/2.weight')[8]:.3g}\n" in report

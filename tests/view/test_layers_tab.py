@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 from handmade import Handmade
 from playwright.sync_api import expect
-from serving import tensorboard, wait_until
+from serving import REMOTE_RUNS, tensorboard, wait_until
 from tab_driver import Tab
 from tab_runs import LAYERS, MARKUP, MARKUP_RUN, write_runs
 
@@ -31,7 +31,7 @@ def board(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("runs")
     files = write_runs(root)
     flags = [*LOADERS[request.param], "--reload_interval=1", f"--samples_per_plugin=scalars={KEPT}"]
-    with tensorboard(root, *flags) as board:
+    with tensorboard(root, *flags, before=REMOTE_RUNS) as board:
         for file in files:
             board.wait_for(file.folder.name, "done")
         yield board
@@ -162,8 +162,8 @@ def test_a_click_opens_the_layer(tab):
 def test_folding_and_filtering_keep_faults_in_sight(tab):
     tab.frame.get_by_role("button", name="Fold", exact=True).click()
     tab.expect_rows(["stem", "blocks.0", "blocks.1", "head"])
-    assert tab.cells(rows=4)[2][5] == ZERO
-    assert tab.tooltip(2, 5, 4)[0] == "blocks.1.act"
+    assert tab.cells(rows=4)[2][5] == HIGHEST
+    assert tab.tooltip(2, 5, 4)[0] == "blocks.1.fc"
     tab.frame.get_by_role("button", name="Unfold blocks.1").click()
     tab.expect_rows(["stem", "blocks.0", *LAYERS[4:]])
     tab.find("#filter").fill("linear FC")
@@ -198,7 +198,7 @@ def test_the_keyboard_is_enough(tab):
 @one_loader
 def test_two_runs_share_one_scale(tab):
     tab.choose("Run", "healthy")
-    expect(tab.find(".findings")).to_have_text("No findings.")
+    expect(tab.find(".checked")).to_contain_text("No findings. That is from 10 samples of 91 steps.")
     assert tab.cells()[1][0] == HIGHEST
     tab.choose("Compare with", "sick")
     expect(tab.find(".panel h3")).to_have_text(["healthy", "sick"])
@@ -227,12 +227,14 @@ def test_new_steps_arrive_and_the_selection_stays(page, board):
 
 
 def test_thinning_loses_no_finding_and_no_order_and_fakes_no_gap(tab):
-    tab.choose("Run", "long")
+    tab.choose("Run", "remote long")
     tab.expect_rows(["z", "late", "a"])
     expect(tab.find(".finding")).to_have_count(120)
-    first, late, _ = tab.cells(rows=3, columns=2 * KEPT)
-    assert first.count(NONFINITE) == 1
-    assert set(late[20:]) == {HIGHEST}
+    first, late, _ = tab.cells(rows=3, columns=300)
+    marked = [step for step, cell in enumerate(first) if cell == NONFINITE]
+    assert marked == list(range(marked[0], marked[-1] + 1)) and len(marked) < 20
+    assert tab.tooltip(0, marked[len(marked) // 2], 3, 300)[:2] == ["z", "step 201"]
+    assert set(late[75:]) == {HIGHEST}
     tab.point("click", 1, 0, 3, 1)
     readings = []
     for _ in range(10):

@@ -251,7 +251,7 @@ def test_close_from_a_signal_handler_at_any_line_of_a_flush(tmp_path):
         signal.signal(signal.SIGUSR1, lambda *_: training.watcher.close())
 
         def trace(frame, event, _):
-            if frame.f_code.co_filename.endswith(("worker.py", "outlet.py", "threading.py")):
+            if frame.f_code.co_filename.endswith(("worker.py", "outbox.py", "threading.py")):
                 if event == "line" and next(lines) == line:
                     os.kill(os.getpid(), signal.SIGUSR1)
                 return trace

@@ -9,7 +9,7 @@ from handmade import Handmade
 from playwright.sync_api import expect
 from question_runs import ADD_A_ROW, BLOCKS, SPIKE, write_runs
 from resuming import Training
-from serving import tensorboard, wait_until
+from serving import REMOTE_RUNS, tensorboard, wait_until
 from tab_driver import Tab
 from torch import nn
 
@@ -30,7 +30,7 @@ def board(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("runs")
     files = write_runs(root)
     flags = LOADERS[request.param], "--reload_interval=1", "--samples_per_plugin=scalars=40"
-    with tensorboard(root, *flags, before=ADD_A_ROW) as board:
+    with tensorboard(root, *flags, before=ADD_A_ROW + REMOTE_RUNS) as board:
         for file in files:
             board.wait_for(file.folder.name, "done")
         yield board
@@ -150,8 +150,8 @@ def test_a_new_row_of_the_table_shows_with_its_meaning(tab):
 
 
 def test_a_finding_on_a_thinned_step_says_so(tab, board):
-    tab.choose("Run", "thinned")
-    kept = board.ask("curves", run="thinned", metric="activation_std", name="a")["activation_std/a"]["steps"]
+    tab.choose("Run", "remote thinned")
+    kept = board.ask("curves", run="remote thinned", metric="activation_std", name="a")["activation_std/a"]["steps"]
     step = next(step for step in (100, 101) if step not in kept)
     tab.find(".finding", has_text=f"step {step}").click()
     expect(tab.find(".remark")).to_contain_text(f"hooklog report RUN --step {step}")
@@ -179,9 +179,9 @@ def test_two_runs_stand_on_one_axis_and_have_a_difference(tab):
     tab.choose("Compare with", "longer")
     ticks = [tab.find(".axis").nth(panel).locator("span").all_text_contents() for panel in range(2)]
     assert ticks[0] == ticks[1] != []
-    short, longer = (tab.cells(2, 6, panel)[1] for panel in range(2))  # steps 0, 10, 20, 30, 40 and 60
-    assert short == [short[0]] * 4 + [MISSING] * 2
-    assert longer[:2] == short[:2] and longer[2:] == [longer[2]] * 4 != short[:4]
+    short, longer = (tab.cells(2, 15, panel)[1][1::2] for panel in range(2))  # every tenth step up to 60
+    assert short == [short[0]] * 4 + [MISSING] * 3
+    assert longer[:2] == short[:2] and longer[2:] == [longer[2]] * 5 and longer[2] != short[2]
     tab.frame.get_by_label("Difference").check()
     expect(tab.find(".panel h3")).to_have_text(["longer ÷ short"])
     assert tab.tooltip(1, 1, 2, 2) == ["head", "step 20", "×4", "short: 2", "longer: 8"]
@@ -279,7 +279,7 @@ def test_a_selection_stays_only_in_a_run_that_has_its_layer(tab):
     tab.point("click", 0, 0, len(BLOCKS), 20)
     tab.choose("Run", "short")
     tab.expect_selected("stem", 0)
-    tab.choose("Run", "thinned")
+    tab.choose("Run", "remote thinned")
     expect(tab.frame.get_by_text("Click a cell")).to_be_visible()
 
 

@@ -11,7 +11,6 @@ from hooklog.core.capture.outputs import inputs_of, named_tensors
 from hooklog.core.capture.passes import Verdict
 from hooklog.probes.probe import Source
 from hooklog.stats.ledger import Placement
-from hooklog.stats.readings import Data
 from hooklog.stats.records import Layer
 
 GRADIENT_OF = {Source.OUTPUT: Source.OUTPUT_GRADIENT, Source.INPUT: Source.INPUT_GRADIENT}
@@ -19,7 +18,7 @@ GRADIENT_OF = {Source.OUTPUT: Source.OUTPUT_GRADIENT, Source.INPUT: Source.INPUT
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """The same object on the way in and on the way out."""
+    """One eager call of a module. Listeners get the same object on the way in and on the way out."""
 
     layer: Layer
     recorded: bool
@@ -38,17 +37,21 @@ class Call:
 
 
 class Event(NamedTuple):
+    """A tensor that a compiled graph has recorded."""
+
     kind: Source
     layer: Layer
     suffix: str
     tensor: Tensor | None
     placement: Placement | None
     verdict: Verdict
-    """Of the outermost call within the graph."""
+    """The verdict on the outermost call within the graph."""
     begins_pass: bool
 
 
 class CallListener(Protocol):
+    """A sample, as the hooks see it."""
+
     records_operations: bool
 
     @property
@@ -60,5 +63,5 @@ class CallListener(Protocol):
     def leave(self, call: Call, outputs: list[tuple[str, Tensor]]) -> None: ...
     def compiled(self, event: Event) -> None: ...
     def operation(
-        self, kind: Source, layer: Layer, has_output: bool, read: Callable[[], Data | None], judged: Verdict | None
+        self, kind: Source, layer: Layer, has_output: bool, read: Callable[[], Tensor | None], judged: Verdict | None
     ) -> None: ...

@@ -82,7 +82,7 @@ def _emit(tensor: Tensor | None, token: Tensor, kind: str, suffix: str, judged: 
         try:
             values, placement = topology.local(tensor)
         except topology.PartialTensorError:
-            return
+            kind = Source.UNSENT_OUTPUT.value
     torch.ops.hooklog.record.default(values, token, kind, suffix, list(placement or ()), judged, begins)
 
 
@@ -90,8 +90,10 @@ def _emit(tensor: Tensor | None, token: Tensor, kind: str, suffix: str, judged: 
 def _observe(
     tensor: Tensor, inputs: Sequence[Tensor], token: Tensor, kind: str, suffix: str, judged: int, begins: bool
 ) -> None:
-    if tensor.dtype is torch.bool or not layouts.is_dense(tensor):
+    if tensor.dtype is torch.bool:
         return
+    if not layouts.is_dense(tensor):
+        return _emit(None, token, Source.UNSENT_OUTPUT.value, suffix, judged, begins) if kind in _GRADIENT_OF else None
     _emit(tensor, token, kind, suffix, judged, begins)
     if tensor.requires_grad and kind in _GRADIENT_OF:
         # A graph's own input is a leaf only while it is traced. A hook on it would stay for good.
@@ -120,7 +122,7 @@ def _trace() -> _Trace:
     key = dynamo.current_trace()
     if key not in _traces:
         _traces[key] = _Trace()
-        dynamo.note_twin(torch.ops.hooklog.record.default)
+        dynamo.note_twin()
     return _traces[key]
 
 

@@ -15,6 +15,9 @@ from hooklog.core import internals
 Receiver = Callable[[Tensor | None], None]
 """Gets the gradient, or None where one flowed and cannot be told apart. It must never change it in place."""
 
+# Compiled autograd has Dynamo trace every hook, and fails on one that it cannot. There the hooks do nothing.
+_is_traced = torch.compiler.is_dynamo_compiling
+
 
 def hook_gradient(tensor: Tensor, receive: Receiver, inputs: Callable[[], Sequence[Tensor]]) -> Any:
     """`inputs` gives the layer's inputs. A leaf outlives the graph, so for one this returns a handle to remove."""
@@ -54,6 +57,8 @@ def _version_witness(tensor: Tensor) -> Tensor | None:
 
 
 class _LeafHook:
+    """Passes a leaf's gradient on, and is left out when the leaf is saved."""
+
     __torch_unserializable__ = True
 
     def __init__(self, receive: Receiver) -> None:
@@ -61,17 +66,19 @@ class _LeafHook:
 
     @internals.never_compiled
     def __call__(self, gradient: Tensor | None) -> None:
-        if gradient is not None:
+        if not _is_traced() and gradient is not None:
             self._receive(gradient)
 
 
 @internals.never_compiled
 def _from_node(receive: Receiver, index: int, gradients: tuple[Tensor | None, ...]) -> None:
-    if (gradient := gradients[index]) is not None:
+    if not _is_traced() and (gradient := gradients[index]) is not None:
         receive(gradient)
 
 
 class _View:
+    """Catches a view's gradient at its own node, or at its base's if the view was changed in place."""
+
     def __init__(
         self,
         receive: Receiver,
@@ -86,13 +93,13 @@ class _View:
 
     @internals.never_compiled
     def from_view(self, gradients: tuple[Tensor | None, ...]) -> None:
-        gradient = gradients[self._view_index]
+        gradient = None if _is_traced() else gradients[self._view_index]
         if gradient is not None and internals.version_of(self._witness) == self._version:
             self._receive(gradient)
 
     @internals.never_compiled
     def from_base(self, gradients: tuple[Tensor | None, ...]) -> None:
-        gradient = gradients[self._base_index]
+        gradient = None if _is_traced() else gradients[self._base_index]
         if gradient is None or internals.version_of(self._witness) == self._version:
             return
         if self._shape is not None and gradient.is_contiguous():

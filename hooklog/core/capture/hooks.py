@@ -1,22 +1,20 @@
 """Pass the calls of a model's modules on to the samples that listen."""
 
 import threading
-from collections.abc import Collection
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from hooklog.core import internals
-from hooklog.core.capture import compiled, graph_operations, module_calls, sites
+from hooklog.core.capture import compiled, dynamo, module_calls
 from hooklog.core.capture.calls import Call, CallListener, Event
-from hooklog.core.capture.operations import Operations
 from hooklog.core.capture.outputs import MAX_DEPTH, MAX_TENSORS, hides_tensors, inputs_of, named_tensors
 from hooklog.core.capture.passes import Verdict
 from hooklog.core.guard import Guard
 from hooklog.core.model.selection import Member, Selection
-from hooklog.core.reduce.measure import Measure
 from hooklog.probes.probe import Source
 from hooklog.stats.ledger import Placement
 from hooklog.stats.records import Layer
@@ -38,9 +36,30 @@ _UNREAD = (
     "{name} returns an object that hooklog does not look inside, so the output of such layers is left out. Return a "
     "tensor, tuple, dict or dataclass, or pass the tensor to hooklog.tap, or exclude the layer."
 )
+_UNSENT = (
+    "{name} takes or gives a nested, sparse or Partial tensor inside torch.compile, whose graph cannot hand it over. "
+    "Figures of such tensors are left out. Run the layer outside the compiled code, or pass its dense values to "
+    "hooklog.tap."
+)
+
+
+class Operations(Protocol):
+    """Looks inside the modules' calls, as `hooklog.attention` does."""
+
+    def enter(self, member: Member, module: nn.Module) -> bool:
+        """Whether `leave` must follow."""
+
+    def leave(self, has_ended_well: bool) -> None: ...
+    def close(self) -> None: ...
+
+    @staticmethod
+    def marks_for(class_name: str) -> tuple[str, Callable[[Tensor, str, int], None], Callable[[], None]]:
+        """For a traced graph: what to expect in such a module, and the functions that mark its call's two ends."""
 
 
 class Hooks:
+    """One watcher's modules, each with a `ModuleHook`, and the samples that their calls go to."""
+
     def __init__(self, selection: Selection, guard: Guard, records_inputs: bool) -> None:
         self.operations: Operations | None = None
         self.selection, self.guard, self.records_inputs = selection, guard, records_inputs
@@ -48,18 +67,17 @@ class Hooks:
         self.by_module: dict[int, ModuleHook] = {}
         self._version = 0
         self._names: set[str] = set()
-        """Those that the model's structure does not give: taps, and keys of outputs."""
+        """The names that the model's structure does not give: taps, and keys of outputs."""
         self._samples_with_new_names, self._has_new_names = 0, False
+        self.thread = 0
+        """The thread that opened the latest sample."""
         self.attached = self.may_have_changed = self._looked_without_gradients = False
 
-    def look_inside(self, record: Collection[str], measure: Measure) -> None:
-        """For attention and routing, if `record` has them. Modules take it up when they are next selected."""
-        if self.operations is not None:
-            graph_operations.close_for(self.operations)
-        self.operations = None
-        if internals.SEES_OPERATIONS and ("attention" in record or "routing" in record):
-            self.operations = Operations(record, measure, self.guard, lambda: self.listeners)
-            graph_operations.open_for(self.operations)
+    def look_inside(self, operations: Operations | None) -> None:
+        """The modules' hooks take `operations` up when the modules are next selected."""
+        before, self.operations = self.operations, operations
+        if before is not None:
+            before.close()
 
     def attach(self) -> None:
         selection = self.selection
@@ -85,6 +103,7 @@ class Hooks:
     def expect_changes(self) -> None:
         """A sample opens at the previous update. Loops prune, quantize and swap heads between that and its forward."""
         self.may_have_changed, self._looked_without_gradients = True, False
+        self.thread = threading.get_ident()
         self._samples_with_new_names += self._has_new_names
         self._has_new_names = False
 
@@ -98,6 +117,7 @@ class Hooks:
     def _select_again(self) -> None:
         self.selection.refresh()
         self.attach()
+        dynamo.look_for_compiles()
 
     def enter(self, call: Call) -> None:
         if not internals.is_tracing():
@@ -133,6 +153,8 @@ class Hooks:
     def compiled(self, event: Event) -> None:
         if event.kind is Source.UNREAD_OUTPUT:
             self.guard.problems.warn("unread output", _UNREAD.format(name=event.layer.name))
+        elif event.kind is Source.UNSENT_OUTPUT:
+            self.guard.problems.warn("unsent output", _UNSENT.format(name=event.layer.name + event.suffix))
         elif not internals.is_tracing() and self._admits(event.layer, event.suffix):
             for listener in self.listeners:
                 listener.compiled(event)
@@ -149,14 +171,16 @@ class ModuleHook:
         self._is_root = member.module() is hooks.selection.model()
         self._token = compiled.token_for(self)
         self.member, self.operations = member, hooks.operations
-        self._sees_operations, self._expects = hooks.operations is not None, sites.expectation(member.layer.class_name)
+        self._marks = (
+            hooks.operations.marks_for(member.layer.class_name) if hooks.operations and member.encloses else None
+        )
 
     def begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         # The result of another method than `forward` is no output of the layer.
         recorded = self._recorded and not (self._is_root and internals.is_redirected(module))
         call = Call(self._layer, recorded, module.training, args, kwargs)
         if self._records_input and internals.has_pre_hooks(module):
-            # They may replace the input, as tensor parallelism does. One more of them, for this call, sees the result.
+            # Pre-hooks may replace the input, as under tensor parallelism. One more, for this call, sees the result.
             hook = partial(self._after_pre_hooks, call, [threading.get_ident()])
             call.pre_hook = module.register_forward_pre_hook(hook, with_kwargs=True)
         elif self._encloses or self._records_input:
@@ -186,8 +210,9 @@ class ModuleHook:
             for tensor in inputs_of(args, kwargs):
                 if tensor.is_floating_point():
                     compiled.observe(tensor, [], self._token, "model_input", "")
-        if self._sees_operations and self._encloses:
-            graph_operations.call_begins(self._token, self._expects, compiled.current_verdict())
+        if self._marks is not None:
+            expects, mark_the_start, _ = self._marks
+            mark_the_start(self._token, expects, compiled.current_verdict())
         if self._records_input:
             for tensor in [given for given in inputs_of(args, kwargs) if given.dtype is not torch.bool][:1]:
                 compiled.observe(tensor, [], self._token, "input", "")
@@ -195,8 +220,8 @@ class ModuleHook:
     def trace_end(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         if not compiled.is_wanted():
             return
-        if self._sees_operations and self._encloses:
-            graph_operations.call_ends()
+        if self._marks is not None:
+            self._marks[2]()
         if self._recorded:
             inputs, outputs = inputs_of(args, kwargs), named_tensors(output)[0]
             for suffix, tensor in outputs:

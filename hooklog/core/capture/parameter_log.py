@@ -4,24 +4,19 @@ A parameter's own hook sees a partial, rank-local gradient, and by the optimizer
 gradients are read when each backward ends, and the last reading counts once the parameter's optimizer steps.
 """
 
-import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from hooklog.core.capture.backward import Backward
+from hooklog.core.capture.delivery import Delivery
+from hooklog.core.capture.fate import BackwardPass
 from hooklog.core.capture.parameter_reader import ParameterReader
 from hooklog.core.model import topology
-from hooklog.probes.gradients import GRAD_NORM
 from hooklog.probes.probe import Source
-from hooklog.probes.registry import Probes
-from hooklog.probes.weights import WEIGHT, WEIGHT_NORM
-from hooklog.stats.accumulators import norms_of
 from hooklog.stats.ledger import Ledger
-from hooklog.stats.readings import PendingCopy
 
 
 @dataclass
@@ -30,7 +25,7 @@ class Targets:
 
     held: dict[str, Tensor] = field(default_factory=dict)
     copied: set[str] = field(default_factory=set)
-    """No optimizer holds these, and this one holds what look like their copies: master or offloaded weights."""
+    """Parameters that no optimizer holds, of which this one seems to hold copies: master or offloaded weights."""
     copies: list[Tensor] = field(default_factory=list)
 
     @property
@@ -39,26 +34,28 @@ class Targets:
 
 
 class ParameterLog:
-    def __init__(
-        self, reader: ParameterReader, probes: Probes, ledger: Ledger, updated_by_hand: bool, diagnoses: bool
-    ) -> None:
+    """Reads one sample's parameters and their gradients, each at the moment when it is true."""
+
+    def __init__(self, reader: ParameterReader, delivery: Delivery, ledger: Ledger, updated_by_hand: bool) -> None:
         """`ledger` takes weights and updates. Gradients go to whichever ledger has their loss scale."""
-        self.reader, self._selection, self._channels, self._ledger = reader, reader.selection, probes.channels, ledger
-        self._updated_by_hand, self._diagnoses = updated_by_hand, diagnoses
+        self.reader, self._selection, self._delivery, self._ledger = reader, reader.selection, delivery, ledger
+        self._updated_by_hand, probes = updated_by_hand, delivery.probes
         self._weighs, self._updates = probes.want(Source.WEIGHT), probes.want(Source.UPDATE)
-        self._shows_weights = WEIGHT in probes.channels[Source.WEIGHT]
         self.wants_stepped = probes.want(Source.STEPPED_GRADIENT)
         self._copy_names: dict[int, str] = {}
-        self._latest: Ledger | None = None
+        self.latest: Ledger | None = None
+        """The gradients as they were last read."""
         self._at_tick: Ledger | None = None
         self._before: dict[str, Tensor] = {}
         self._reached: set[str] = set()
         self.consumed: set[str] = set()
-        """Those that the last backward reached, and left no gradient in."""
+        """The parameters that the last backward reached, and left no gradient in."""
+        self._unknown: set[str] = set()
+        """The parameters whose gradient is no longer what was last read."""
         self._copied: set[str] = set()
         self._weighed: set[str] = set()
         self.settled: set[str] = set()
-        """Those whose figures are final."""
+        """The parameters whose figures are final."""
 
     @property
     def awaits_copy_back(self) -> bool:
@@ -69,33 +66,34 @@ class ParameterLog:
         """The parameters that can be read and are not settled. `among` holds slots' names."""
         return self.reader.present(among, but=self.settled)
 
-    def backward_ended(self, backward: Backward) -> None:
-        self._latest = None
+    def backward_ended(self, backward: BackwardPass) -> None:
+        self.latest, self._unknown = None, set()
         parameters = self.present()
         gradients = _gradients_of(parameters)
         reached = self._named(backward.reached)
-        self._reached |= reached | self._named(backward.unsure).intersection(gradients)
+        self._reached |= reached | self._named(backward.held).intersection(gradients)
         self.consumed = reached.intersection(parameters).difference(gradients)
-        self._latest = latest = self._read_gradients(gradients)
+        self.latest = self._read_gradients(gradients)
         if self._updated_by_hand:
             self._weigh(parameters)
-        elif self._diagnoses and (is_finite := _are_finite(latest)) is not True:
-            # To tell a NaN that lay in a parameter from one that a layer made. On a device that is done for every
-            # sample, so frozen weights are spared: under LoRA they are nearly all of the model.
-            self._read_weight_norms(
-                {name: found for name, found in parameters.items() if found.requires_grad or is_finite is False}
-            )
 
-    def _named(self, slots: set[str]) -> set[str]:
+    def lose_gradients(self) -> None:
+        """What the last backward left was not seen in time."""
+        self.latest, self._unknown = None, set(self._selection.parameters)
+
+    def _named(self, slots: Collection[str]) -> set[str]:
         return {name for name, slot in self._selection.parameters.items() if slot.name in slots} if slots else set()
 
-    def update_begins(self, targets: Targets, cleared: set[str], gradients_set_by_hand: bool) -> None:
-        if cleared and self._latest is not None:
+    def update_begins(self, targets: Targets, gradients_set_by_hand: bool, are_mixed: bool) -> None:
+        """`are_mixed` says that the loop has added to what a backward left. It may have clipped the sum since."""
+        cleared = {name for name, parameter in targets.held.items() if parameter.grad is None}
+        self._unknown |= self._named(targets.names) if are_mixed else set()
+        if cleared and self.latest is not None:
             for name in self._named(cleared):
-                for named in self._latest.entries.values():
+                for named in self.latest.entries.values():
                     named.pop(name, None)
         if gradients_set_by_hand:
-            self._latest = self._read_gradients(_gradients_of(self.present(targets.names)))
+            self.latest = self._read_gradients(_gradients_of(self.present(targets.names)))
         if self._weighs:
             self._weigh(self.present(targets.names), again=True)
 
@@ -105,11 +103,13 @@ class ParameterLog:
         for copy in targets.copies:
             tensors[self._copy_names.setdefault(id(copy), f"copy {len(self._copy_names)}")] = copy
         given = _gradients_of({name: tensor for name, tensor in tensors.items() if id(tensor) in stepping})
-        self.reader.read(into, given, self._channels[Source.STEPPED_GRADIENT])
+        self.reader.read(Source.STEPPED_GRADIENT, into, given)
 
-    def update_ended(self, targets: Targets, gradients: Ledger, stepped: bool) -> None:
+    def update_ended(self, optimizer: Any, targets: Targets, gradients: Ledger, stepped: bool) -> None:
         parameters = self.present(targets.names)
-        self._settle(parameters, self._latest, gradients)
+        if stepped and self._delivery.probes.want(Source.OPTIMIZER_STATE):
+            self._read_state(optimizer, parameters)
+        self._settle(parameters, self.latest, gradients)
         self._copied |= self._named(targets.copied).intersection(parameters)
         if stepped:
             parameters = {name: found for name, found in parameters.items() if name not in self._copied}
@@ -117,53 +117,52 @@ class ParameterLog:
         for name in self._before.keys() & parameters:
             del self._before[name]
 
+    def _read_state(self, optimizer: Any, parameters: dict[str, Tensor]) -> None:
+        groups = {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
+        for name, gradient in _gradients_of(parameters).items():
+            state = getattr(optimizer, "state", {}).get(parameters[name], {})
+            beside = {**groups.get(id(parameters[name]), {}), **state, "optimizer": type(optimizer).__name__}
+            self._delivery.deliver(Source.OPTIMIZER_STATE, self._ledger, name, gradient, beside=beside)
+
     def clock_ticked(self) -> None:
-        self._at_tick = self._latest
+        self._at_tick = self.latest
 
     def finish(self, unclaimed: Collection[str], gradients: Ledger) -> frozenset[str]:
-        """Settle those that no optimizer holds. The ones that a backward reached come back."""
+        """Settle the parameters that no optimizer holds, and give those of them that a backward reached."""
         self._weigh(self.present())
         parameters = self.present(unclaimed) if unclaimed else {}
-        self._settle(parameters, self._at_tick or self._latest, gradients)
+        self._settle(parameters, self._at_tick or self.latest, gradients)
         if self._updated_by_hand:
             self._read_updates(parameters)
-        self._read_updates(self._look_up(self._copied))
+        self._read_updates(self.look_up(self._copied))
         self._before = {}
-        orphans = frozenset(self._reached.intersection([*parameters, *self._copied]))
-        if self._diagnoses and self._latest is not None:
-            # If these move between samples, they are trained after all: on other steps, or through copies.
-            self._read_weight_norms(self._look_up(orphans | self.unreached()))
-        return orphans
+        return frozenset(self._reached.intersection([*parameters, *self._copied]))
 
     def unreached(self) -> frozenset[str]:
         return frozenset(
-            name for name, found in self._look_up(self.settled - self._reached).items() if found.requires_grad
+            name for name, found in self.look_up(self.settled - self._reached).items() if found.requires_grad
         )
 
-    def _look_up(self, names: Collection[str]) -> dict[str, Tensor]:
+    def look_up(self, names: Collection[str]) -> dict[str, Tensor]:
         slots = self._selection.parameters
         return {name: found for name in names if name in slots and (found := slots[name].get()) is not None}
 
-    def _read_weight_norms(self, parameters: dict[str, Tensor]) -> None:
-        if not self._shows_weights:
-            unread = {name: found for name, found in parameters.items() if name not in self._weighed}
-            self._weighed.update(unread)
-            self.reader.read(self._ledger, unread, [WEIGHT_NORM], quietly=True)
-
     def _settle(self, parameters: dict[str, Tensor], reading: Ledger | None, into: Ledger) -> None:
         self.settled.update(parameters)
+        for name in self._unknown.intersection(parameters):
+            self._delivery.lose(Source.PARAMETER_GRADIENT, name)
         if reading is None:
             return
         for channel, named in reading.entries.items():
             into.add_all(channel, {name: named[name] for name in parameters if name in named})
         into.placements.update({key: place for key, place in reading.placements.items() if key[1] in parameters})
         elsewhere = [name for name in parameters if name in self.consumed] if self.consumed else []
-        if elsewhere and GRAD_NORM in self._channels[Source.PARAMETER_GRADIENT]:
+        if elsewhere and self._delivery.probes.want(Source.PARAMETER_GRADIENT):
             self.reader.note_consumed(elsewhere)
 
     def _read_gradients(self, gradients: dict[str, Tensor]) -> Ledger:
         ledger = Ledger()
-        self.reader.read(ledger, gradients, self._channels[Source.PARAMETER_GRADIENT])
+        self.reader.read(Source.PARAMETER_GRADIENT, ledger, gradients)
         return ledger
 
     def _weigh(self, parameters: dict[str, Tensor], again: bool = False) -> None:
@@ -171,7 +170,7 @@ class ParameterLog:
             return
         parameters = {name: found for name, found in parameters.items() if again or name not in self._weighed}
         self._weighed.update(parameters)
-        self.reader.read(self._ledger, parameters, self._channels[Source.WEIGHT], quietly=not self._shows_weights)
+        self.reader.read(Source.WEIGHT, self._ledger, parameters)
         for name, parameter in parameters.items() if self._updates else ():
             if parameter.requires_grad:
                 values = topology.local(parameter)[0]
@@ -182,19 +181,11 @@ class ParameterLog:
             return
         changed = {name: topology.local(found) for name, found in parameters.items() if name in self._before}
         changes = {name: self._before.pop(name).sub_(values) for name, (values, _) in changed.items()}
-        self.reader.read(self._ledger, changes, channels := self._channels[Source.UPDATE])
+        self.reader.read(Source.UPDATE, self._ledger, changes)
+        channels = self._delivery.probes.channels[Source.UPDATE]
         places = {name: place for name, (_, place) in changed.items() if place is not None}
         self._ledger.placements.update({(channel, name): places[name] for channel in channels for name in places})
 
 
 def _gradients_of(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: gradient for name, parameter in parameters.items() if (gradient := parameter.grad) is not None}
-
-
-def _are_finite(gradients: Ledger) -> bool | None:
-    """None where it cannot be told: only the host, holding whole gradients, can."""
-    norms = gradients.entries.get(GRAD_NORM, {})
-    parts = list(chain.from_iterable(norms.values()))
-    if gradients.placements or any(isinstance(part, PendingCopy) for part in parts):
-        return None
-    return math.isfinite(sum(norms_of(parts)))

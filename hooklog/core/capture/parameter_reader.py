@@ -1,19 +1,19 @@
 """Read many parameters or gradients at once, and say why where one cannot be read."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
+import torch
 from torch import Tensor
 
 from hooklog.core import internals
+from hooklog.core.capture.delivery import Delivery
 from hooklog.core.model import topology
 from hooklog.core.model.deepspeed import DeepSpeed
 from hooklog.core.model.selection import Selection
 from hooklog.core.reduce import layouts
-from hooklog.core.reduce.measure import Measure
+from hooklog.probes.probe import Source
 from hooklog.problems import Problems, listed
-from hooklog.stats.accumulators import NORM
-from hooklog.stats.ledger import Channel, Ledger
+from hooklog.stats.ledger import Ledger
 
 _IN_PIECES = {
     "FSDP1": "FSDP1 keeps parameters and gradients in pieces, so their figures are left out. Activations and output "
@@ -33,59 +33,58 @@ _readable: dict[type, bool] = {}
 
 
 class ParameterReader:
-    def __init__(self, selection: Selection, deepspeed: DeepSpeed, measure: Measure, problems: Problems) -> None:
-        self.selection, self._deepspeed, self._measure, self._problems = selection, deepspeed, measure, problems
+    """One sample's way to the parameters that hooklog can read."""
+
+    def __init__(self, selection: Selection, deepspeed: DeepSpeed, delivery: Delivery, problems: Problems) -> None:
+        self.selection, self._deepspeed, self._problems = selection, deepspeed, problems
+        self._delivery, self._measure = delivery, delivery.measure
         self.whole = True
         """No gradient has had to be left out."""
 
     def present(self, among: Collection[str] | None, but: set[str]) -> dict[str, Tensor]:
         """The recorded parameters that can be read. `among` holds slots' names."""
-        found: dict[str, Tensor] = {}
-        if but.issuperset(self.selection.parameters):
-            return found
-        keeper = None if self._deepspeed.engine is None else "DeepSpeed"
-        for name, slot in self.selection.parameters.items():
-            parameter = None if name in but or not (among is None or slot.name in among) else slot.get()
-            if parameter is None or not layouts.has_values(parameter):
-                continue
-            if (library := keeper or internals.hidden_by(parameter)) is None:
-                found[name] = parameter
-                continue
+        slots = self.selection.parameters
+        if but.issuperset(slots):
+            return {}
+        if but or among is not None:
+            slots = {
+                name: slot for name, slot in slots.items() if name not in but and (among is None or slot.name in among)
+            }
+        found = internals.parameters_in(slots)
+        if not _all_have_values(found.values()):
+            found = {name: parameter for name, parameter in found.items() if layouts.has_values(parameter)}
+        is_engine = self._deepspeed.engine is not None and bool(found)
+        if library := "DeepSpeed" if is_engine else internals.hidden_by(*found.values()):
             self.whole = False
             self._problems.warn(library, _IN_PIECES[library])
+            return {name: one for name, one in found.items() if not (is_engine or internals.hidden_by(one))}
         return found
 
     def note_consumed(self, names: Sequence[str]) -> None:
         self.whole = False
         self._problems.warn("outside .grad", _CONSUMED.format(names=listed(names)))
 
-    def read(
-        self, ledger: Ledger, tensors: Mapping[str, Tensor], channels: Sequence[Channel[Any]], quietly: bool = False
-    ) -> None:
+    def read(self, source: Source, ledger: Ledger, tensors: Mapping[str, Tensor], quietly: bool = False) -> None:
         """Each reading replaces any earlier one of its name. `quietly` is for what the user did not ask to see."""
-        pieces, places = {}, {}
-        for name, tensor in tensors.items() if channels else ():
-            try:
-                pieces[name], place = topology.local(tensor)
-            except topology.PartialTensorError:
-                self.whole = False
-                self._problems.warn("partial", topology.PARTIAL.format(name=name))
-                continue
-            if type(pieces[name]) is not Tensor and not self._can_read(name, pieces[name], quietly):
-                del pieces[name]
-                self.whole &= not channels[0].is_gradient
-            elif place is not None:
-                places[name] = place
-        for channel in channels if pieces else ():
-            if channel.accumulator is NORM:
-                ledger.entries[channel].update(zip(pieces, self._measure.norms(pieces.values())))
-            else:
-                ledger.entries[channel].update({name: self._measure.reader(pieces[name]).values() for name in pieces})
-            ledger.placements.update({(channel, name): place for name, place in places.items()})
+        if not (channels := self._delivery.probes.channels[source]):
+            return
+        if not set(map(type, tensors.values())).issubset(layouts.ORDINARY_TYPES):
+            readable = {name: tensor for name, tensor in tensors.items() if self._can_read(name, tensor, quietly)}
+            self.whole &= len(readable) == len(tensors) or not channels[0].is_gradient
+            tensors = readable
+        for named in filter(None, map(ledger.entries.get, channels)):
+            for name in named.keys() & tensors.keys():
+                del named[name]
+        self._delivery.deliver_all(source, ledger, tensors)
 
-    def _can_read(self, name: str, subclass: Tensor, quietly: bool) -> bool:
+    def _can_read(self, name: str, tensor: Tensor, quietly: bool) -> bool:
         """A quantized weight is often a wrapper that supports few operations, and must not cost the whole sample."""
-        kind = type(subclass)
+        try:
+            subclass = topology.local(tensor)[0]
+        except topology.PartialTensorError:
+            return True  # the delivery names it
+        if (kind := type(subclass)) is Tensor:
+            return True
         if kind not in _readable:
             try:
                 self._measure.reader(subclass).values()
@@ -96,3 +95,11 @@ class ParameterReader:
         if not _readable[kind] and not quietly:
             self._problems.warn(kind, _UNREADABLE.format(name=name, kind=kind.__name__))
         return _readable[kind]
+
+
+def _all_have_values(tensors: Collection[Tensor]) -> bool:
+    """`layouts.has_values` with no call for each. False where it takes that to tell."""
+    kinds = {(type(tensor), tensor.dtype, tensor.is_meta) for tensor in tensors}
+    return all(
+        kind in layouts.ORDINARY_TYPES and dtype is not torch.bool and not is_meta for kind, dtype, is_meta in kinds
+    )

@@ -16,6 +16,8 @@ from hooklog.stats.records import Output
 
 
 class Verdict(IntEnum):
+    """Whether a forward pass is a training pass: no, only if a backward reaches it, or yes."""
+
     IGNORE = 0
     TENTATIVE = 1
     KEEP = 2
@@ -29,6 +31,8 @@ def verdict(gradients_on: bool, training_mode: bool) -> Verdict:
 
 
 class Pass:
+    """The readings of one forward pass, or of several that have been pooled."""
+
     __slots__ = ("calls", "joined", "ledger", "outputs")
 
     def __init__(self) -> None:
@@ -61,14 +65,14 @@ class CallStack(threading.local):
 
 
 class Passes:
-    """One sample's passes."""
+    """Sorts one sample's forward passes into training passes and others."""
 
     def __init__(self, always_training: Callable[[], bool], on_pass: Callable[[], None]) -> None:
         self._always_training, self._on_pass = always_training, on_pass
         self.kept = Pass()
         """All training passes, pooled."""
         self.frozen = Pass()
-        """Those reached by a backward that reached no parameter: an attack, unless something outside is trained."""
+        """Passes whose backward reached no parameter: an adversarial attack, unless something outside is trained."""
         self.stack = CallStack()
         self.count = 0
         self.has_tentative = False

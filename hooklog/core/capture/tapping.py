@@ -46,6 +46,8 @@ def _owners(name: str) -> list[Hooks]:
 
 
 class _GraphTaps:
+    """Receives the taps that a compiled graph records, and sends each to its watcher."""
+
     def from_graph(
         self,
         kind: Source,

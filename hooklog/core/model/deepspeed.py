@@ -15,6 +15,8 @@ from hooklog.core import internals
 
 
 class DeepSpeed:
+    """The DeepSpeed engine that trains one model, if there is one."""
+
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
         self._engine: weakref.ref[Any] | None = None
@@ -22,18 +24,16 @@ class DeepSpeed:
 
     @property
     def engine(self) -> Any:
-        """None unless one has been seen running the model."""
+        """None until an engine has been seen running the model."""
         return self._engine and self._engine()
 
     def look_for_engine(self) -> None:
         engine_class = internals.loaded_class("deepspeed.runtime.engine", "DeepSpeedEngine")
-        frame = sys._getframe().f_back if engine_class and self.engine is None else None
-        while frame is not None:
+        for frame in internals.frames_from(sys._getframe() if engine_class and self.engine is None else None):
             caller = frame.f_locals.get("self") if "deepspeed" in frame.f_code.co_filename else None
             if isinstance(caller, engine_class) and any(module is self._model() for module in caller.modules()):
                 self._engine = weakref.ref(caller)
                 return
-            frame = frame.f_back
 
     def steps_with(self, optimizer: Any) -> bool:
         self.look_for_engine()

@@ -22,12 +22,12 @@ def layers_in(layer: Any) -> dict[str, nn.Module | None]:
 
 
 def weights_of(layer: Any) -> dict[str, str]:
-    """The layer's own, by name, with the key of each in `table_of` the layer or of one around it."""
+    """The layer's own weights by name, with the key of each in `table_of` the layer or of one around it."""
     return {} if _wraps_torch(layer) else {variable.name: variable.path for variable in layer._trainable_variables}
 
 
 def table_of(module: nn.Module) -> nn.Module | None:
-    """A Keras layer may have one: its parameters are all the weights in the layer and below it."""
+    """The child, if any, whose parameters are all the weights in a Keras layer and below it."""
     return internals.children_of(module).get("_torch_params")
 
 

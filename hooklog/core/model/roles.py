@@ -9,7 +9,7 @@ from hooklog.core import internals
 from hooklog.core.model import keras
 from hooklog.stats.records import Layer, Role
 
-# By class name, anywhere in the bases, so that other libraries' versions are known too.
+# Roles go by class name, anywhere in the bases, so that other libraries' versions are known too.
 _KINDS: list[tuple[str, Role, int | None]] = [
     (r"Linear|Bilinear|Conv1D|\w*LayerNorm|\w*RMSNorm", Role.AFFINE, -1),
     (r"Conv(Transpose)?1d", Role.AFFINE, -2),
@@ -36,8 +36,12 @@ def describe(name: str, module: nn.Module) -> Layer:
     role, axis = _role_in_keras(module) if keras.is_layer(module) else _role_of(kind if base is None else type(base))
     if role is Role.TANH and getattr(module, "nonlinearity", "tanh") == "relu":
         role, axis = Role.RECTIFIER, -1
-    stock = is_stock_leaf(module) and not internals.has_backward_hooks(module)
-    return Layer(name, kind.__name__, role, axis, stock)
+    # A leaf of transformers' own with a known role, such as an RMS norm or an activation, is as plain as torch's.
+    is_plain = is_stock_leaf(module) or (role is not Role.OTHER and kind.__module__.startswith("transformers."))
+    stock = is_plain and not internals.has_backward_hooks(module)
+    return Layer(
+        name, kind.__name__, role, axis, stock, module.num_embeddings if isinstance(module, nn.Embedding) else 0
+    )
 
 
 def adapted_by(module: nn.Module) -> nn.Module | None:
@@ -46,7 +50,7 @@ def adapted_by(module: nn.Module) -> nn.Module | None:
 
 
 def is_stock_leaf(module: nn.Module) -> bool:
-    """PyTorch's own code, which calls no other module and holds no tap."""
+    """Whether the module is PyTorch's own and has no children, so that it calls no other and holds no tap."""
     return type(module).__module__.startswith("torch.nn.modules.") and not internals.children_of(module)
 
 
@@ -55,7 +59,7 @@ def is_dropout(module: nn.Module) -> bool:
 
 
 def _role_in_keras(layer: nn.Module) -> tuple[Role, int | None]:
-    """Its activation is part of a layer, and channels come last unless it is set up otherwise."""
+    """In Keras the activation is part of a layer, and channels come last by default."""
     applied = getattr(getattr(layer, "activation", None), "__name__", type(layer).__name__)
     role = _KERAS_ACTIVATIONS.get(applied.lower(), Role.OTHER)
     return role, -1 if keras.has_channels_last(layer) else 1

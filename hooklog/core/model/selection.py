@@ -51,7 +51,7 @@ class Member:
     recorded: bool
     encloses: bool
     is_included: bool
-    """The filters take in what is inside it."""
+    """The filters include what is inside the module."""
 
 
 @dataclass(slots=True)
@@ -64,27 +64,25 @@ class Slot:
     name: str
     """A tied parameter has one slot, under its first name."""
     tied: tuple[str, ...] = ()
-    """The other layers that hold it."""
+    """The other layers that hold the parameter."""
 
-    def get(self) -> nn.Parameter | None:
-        module = self.module()
-        try:
-            return None if module is None else internals.parameter_table(module)[self.attribute]
-        except KeyError:
-            return None
+    get = internals.parameter_in
 
 
 class Selection:
+    """The modules to hook and the parameters to record, under the filters and as the model was last seen."""
+
     def __init__(self, model: nn.Module, config: Config) -> None:
         self.model = weakref.ref(model)
         self.members: list[Member] = []
         self.parameters: dict[str, Slot] = {}
-        """The ones to record."""
-        self.all_parameters: list[Slot] = []
+        """The parameters to record."""
+        self.all_parameters: dict[str, Slot] = {}
         self.scripted: list[str] = []
         self.version = 0
         self._described: dict[str, Parameter] = {}
-        self._seen: list[tuple[weakref.ref[nn.Module], tuple[int, ...]]] = []
+        self._seen: list[weakref.ref[nn.Module]] = []
+        self._outlines: list[int] = []
         if keras.is_layer(model):
             keras.check(model, config)
         self._take_filters(config)
@@ -98,7 +96,7 @@ class Selection:
         self._exclude = [Matcher(source) for source in config.exclude or ()]  # type: ignore[union-attr]
 
     def configure(self, config: Config) -> None:
-        """It checks nothing: make a `Selection` with this config first."""
+        """The filters are not checked here: make a `Selection` with this config first."""
         self._take_filters(config)
         if (model := self.model()) is not None:
             self._select(model)
@@ -108,7 +106,7 @@ class Selection:
         return [member.layer.name for member in self.members if member.recorded]
 
     def described_parameters(self) -> dict[str, Parameter]:
-        """Those that have values, with their shapes as first seen."""
+        """The recorded parameters that have values, with their shapes as first seen."""
         if len(self._described) < len(self.parameters):
             found = ((name, slot, slot.get()) for name, slot in self.parameters.items())
             self._described = {
@@ -120,19 +118,21 @@ class Selection:
 
     def live(self) -> dict[str, Tensor]:
         """All the model's parameters, recorded or not, by their slots' names."""
-        return {slot.name: parameter for slot in self.all_parameters if (parameter := slot.get()) is not None}
+        return internals.parameters_in(self.all_parameters)
 
     def modules(self) -> Iterator[nn.Module]:
-        return (module for reference, _ in self._seen if (module := reference()) is not None)
+        return (module for reference in self._seen if (module := reference()) is not None)
+
+    def holds_any(self, parameter_ids: set[int]) -> bool:
+        """Whether the model now has one of these. Nothing changes, so a thread that trains another model may ask."""
+        model = self.model()
+        tables = (internals.parameters_of(module) for module in ([] if model is None else list(model.modules())))
+        return any(not parameter_ids.isdisjoint(map(id, table.values())) for table in tables)
 
     def refresh(self) -> None:
         """Select again if a module or parameter has been added, replaced or wrapped."""
-        for reference, outline in self._seen:
-            module = reference()
-            if module is None or _outline(module) != outline:
-                if (model := self.model()) is not None:
-                    self._select(model)
-                return
+        if internals.outlines_of(self._seen) != self._outlines and (model := self.model()) is not None:
+            self._select(model)
 
     def excludes_tap(self, name: str) -> bool:
         segments = name.split(".")
@@ -142,7 +142,7 @@ class Selection:
     def _check_filters(self, model: nn.Module) -> None:
         if not self._include and not self._exclude:
             return
-        named = [(name, module) for name, module, *_ in _walk(model)]
+        named = [(name, module) for name, module, *_ in walk(model)]
         names = [name for name, _ in named if name]
         known = set(names)
         for option, matchers in (("include", self._include), ("exclude", self._exclude)):
@@ -165,20 +165,20 @@ class Selection:
         included: dict[str, bool] = {}
         excluded: dict[str, bool] = {}
         tables: dict[str, nn.Module] = {}
-        for name, module, parent_name, in_list in _walk(model):
+        for name, module, parent_name, in_list in walk(model):
             reference = weakref.ref(module)
-            seen.append((reference, _outline(module)))
+            seen.append(reference)
             matches = any(match(name, module) for match in self._include)
             included[name] = matches or included.get(parent_name, not self._include)
             excluded[name] = excluded.get(parent_name) or any(match(name, module) for match in self._exclude)
             wanted = matches if self._include else in_list or _is_layer_by_default(module)
             is_weight_maker = "parametrizations" in name.split(".")
             shadowed = not name and ROOT in _children(module)
-            recorded = wanted and not (excluded[name] or is_weight_maker or shadowed or _is_table(module))
+            recorded = wanted and not (excluded[name] or is_weight_maker or shadowed or is_table(module))
             if isinstance(module, torch.jit.ScriptModule):
                 scripted += [name or ROOT] if recorded else []
             elif id(module) not in members or (recorded and not members[id(module)].recorded):
-                encloses = module is model or not (roles.is_stock_leaf(module) or _is_table(module))
+                encloses = module is model or not (roles.is_stock_leaf(module) or is_table(module))
                 if recorded or encloses:
                     layer, is_included = roles.describe(name or ROOT, module), included[name] and not excluded[name]
                     members[id(module)] = Member(reference, layer, recorded, encloses, is_included)
@@ -186,7 +186,7 @@ class Selection:
             if keras.is_layer(module):
                 holder = tables[name] = keras.table_of(module) or tables.get(parent_name, module)
             for own_name, key in _own_parameters(module).items():
-                if (parameter := internals.parameters_of(holder).get(key)) is None:
+                if (parameter := internals.parameter_of(holder, key)) is None:
                     continue
                 path = printable(own_name if module is model else f"{name}.{own_name}")
                 slot = every.setdefault(id(parameter), Slot(weakref.ref(holder), key, name or ROOT, path))
@@ -200,12 +200,13 @@ class Selection:
                 f"{count:,} layers are selected, and the limit is {MAX_LAYERS:,}. Narrow them with include."
             )
         self.members, self.parameters = list(members.values()), dict(chosen.values())
-        self.all_parameters, self.scripted, self._seen = list(every.values()), scripted, seen
+        self.all_parameters = {slot.name: slot for slot in every.values()}
+        self.scripted, self._seen, self._outlines = scripted, seen, internals.outlines_of(seen)
         self._described = {}
         self.version += 1
 
 
-def _walk(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, bool]]:
+def walk(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, bool]]:
     """Name, module, its parent's name and whether that is a ModuleList. A shared module comes under each name."""
     root_name = ROOT if _is_leaf(model) else ""
     stack: list[tuple[str, nn.Module, str, bool]] = [(root_name, model, "\0", False)]
@@ -230,27 +231,23 @@ def _children(module: nn.Module) -> dict[str, nn.Module | None]:
 
 
 def _own_parameters(module: nn.Module) -> dict[str, str]:
-    """Their names, each with its key in a table of parameters."""
+    """The names of a module's own parameters, each with its key in a table of parameters."""
     if keras.is_layer(module):
         return keras.weights_of(module)
     return {key: key for key, parameter in internals.parameters_of(module).items() if parameter is not None}
 
 
 def printable(name: str) -> str:
-    """A name taken from a file's can hold a lone surrogate, which no tag can."""
+    """A name taken from a file name can hold a lone surrogate, which no tag can."""
     return name.encode(errors="backslashreplace").decode()
-
-
-def _outline(module: nn.Module) -> tuple[int, ...]:
-    return (id(type(module)), *map(id, internals.contents_of(module)))
 
 
 def _is_leaf(module: nn.Module) -> bool:
     return all(child is None or key == "parametrizations" for key, child in _children(module).items())
 
 
-def _is_table(module: nn.Module) -> bool:
-    """A container that is never called."""
+def is_table(module: nn.Module) -> bool:
+    """Whether the module is a container that is never called."""
     return type(module) in (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 

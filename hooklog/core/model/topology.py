@@ -1,6 +1,5 @@
 """How this process relates to other ranks: which piece of a tensor it holds, and who trains on other data."""
 
-import gc
 import math
 import os
 from collections.abc import Iterable, Sequence
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from hooklog.core import internals
 from hooklog.core.model.deepspeed import DeepSpeed
+from hooklog.core.model.instances import instances_of
 from hooklog.core.reduce import devices, layouts
 from hooklog.stats.ledger import Placement
 
@@ -42,13 +42,13 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def uses_fsdp2(modules: Iterable[nn.Module]) -> bool:
-    """Its parameters do not tell: between a forward and its backward they may be plain tensors."""
+    """Told by the modules' classes: between a forward and its backward FSDP2's parameters may be plain tensors."""
     fully_sharded = internals.loaded_class("torch.distributed.fsdp", "FSDPModule")
     return any(isinstance(module, fully_sharded) for module in modules)
 
 
 def is_whole(tensor: Tensor) -> bool:
-    """Its values are all here, and ordinary operations reach them."""
+    """Whether this rank holds all the tensor's values, where ordinary operations reach them."""
     if type(tensor) in layouts.ORDINARY_TYPES:
         return not internals.hidden_by(tensor)
     return tensor.device.type not in ("cpu", "cuda") and not is_dtensor(tensor)
@@ -84,7 +84,10 @@ def _placement(mesh: Any, placements: tuple[Any, ...]) -> Placement:
 
 
 class Topology:
-    """Ranks pool only on evidence of data parallelism: pipeline stages can look alike and share nothing."""
+    """Finds the ranks with which this one pools its figures.
+
+    That takes evidence of data parallelism, since pipeline stages can look alike and share nothing.
+    """
 
     def __init__(self, wrappers: Sequence[nn.Module]) -> None:
         """The last of `wrappers` is the model itself."""
@@ -107,8 +110,8 @@ class Topology:
 
     def _search_for_ddp(self, model: nn.Module) -> None:
         """A wrapper that the loop bypasses is never seen running. This is slow, and done once."""
-        for found in () if self._has_searched else gc.get_objects():
-            if issubclass(type(found), nn.parallel.DistributedDataParallel) and getattr(found, "module", None) is model:
+        for found in () if self._has_searched else instances_of(nn.parallel.DistributedDataParallel):
+            if getattr(found, "module", None) is model:
                 self._note(found)
         self._has_searched = True
 

@@ -63,7 +63,7 @@ def _passes(device: torch.device, dtype: torch.dtype) -> bool:
 
             check(device, dtype)
         except torch.OutOfMemoryError:
-            raise  # which is no fault of the kernel's
+            raise  # lack of memory is no fault of the kernel's
         except Exception as error:
             _failed.add(device)
             _passed.difference_update([entry for entry in _passed if entry[0] == device])

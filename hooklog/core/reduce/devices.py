@@ -21,7 +21,7 @@ def refuse_traced_model(model: nn.Module) -> None:
 
 
 def refuse_traced(tensor: Tensor) -> None:
-    """For a model that is moved after `watch`."""
+    """Catches a model that is moved to a tracing device after `watch`."""
     if not (tensor.is_cpu or tensor.is_cuda) and tensor.device.type in _TRACED:
         raise NotImplementedError(_UNSUPPORTED.format(tensor.device.type))
 

@@ -5,7 +5,8 @@ count, so the offsets are a shuffle of evenly spread ones: every channel then ge
 hash, made on the tensor's device, so no generator is touched and nothing is copied.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -17,12 +18,14 @@ _CPU = torch.device("cpu")
 
 
 class Draws:
+    """Gives the indices at which a tensor is drawn, and caches them by size, device and stream."""
+
     def __init__(self) -> None:
         self._cache: dict[Hashable, Tensor] = {}
         self._bytes = 0
 
     def places(self, size: int, device: torch.device, count: int, salt: int, stream: Hashable) -> Tensor:
-        """In rising order. `salt` keeps the chunks of one tensor from all being drawn at the same places."""
+        """Rising indices to draw. `salt` keeps the chunks of one tensor from all being drawn at the same places."""
         key = (size, count, salt, device, stream)
         places = self._cache.get(key)
         if places is None:
@@ -43,6 +46,10 @@ class Draws:
 
     def on_host(self, count: int, salt: int, size: int) -> Array:
         return self.places(size, _CPU, count, salt, None).numpy()
+
+    def on_host_by_size(self, count: int) -> Callable[[int], Array]:
+        """`on_host` for whole tensors, which runs no Python for a size that it has met."""
+        return lru_cache(_CACHE_BYTES // (8 * count))(partial(self.on_host, count, 0))
 
     def _keep(self, key: Hashable, value: Tensor) -> Tensor:
         if self._bytes > _CACHE_BYTES:

@@ -4,6 +4,7 @@ import itertools
 import math
 import threading
 from contextlib import ExitStack
+from functools import cache
 
 import numpy as np
 import torch
@@ -13,25 +14,26 @@ from torch import Tensor
 from hooklog.core.reduce import layouts, tiling, triton_kernels
 from hooklog.core.reduce.draws import Draws
 from hooklog.core.reduce.transfer import Transfer
-from hooklog.stats.readings import Norm, Stretch, Units, Values
-from hooklog.stats.summary import Summary
+from hooklog.stats.readings import Drawn, Norm, Stretch, Units, Values
 
 IS_INTERPRETED = not isinstance(triton_kernels.finish, triton.JITFunction)
 
-# Sixteen values for each thread, and 128 bytes in a row of 16-bit ones. The interpreter pays by the tile.
+# Eight or sixteen values for each thread, and 128 bytes in a row of 16-bit ones. The interpreter pays by the tile.
 GPU_TILE = tiling.Tile(rows=32, columns=64, programs=1024)
 TILE = tiling.Tile(rows=128, columns=256, programs=4) if IS_INTERPRETED else GPU_TILE
-_OPTIONS = {"num_warps": 4, "enable_fp_fusion": True}
+_OPTIONS: dict[str, int] = {"num_warps": 4, "enable_fp_fusion": True}
 _BLOCK = 4096 if IS_INTERPRETED else 256
 _FIGURE_BYTES = 8 * triton_kernels.FIGURES.value
 
-# They start far from any number that a buffer is likely to have held.
+# Each launch marks the units that are on with a new stamp. Stamps start far from what a buffer is likely to have held.
 _stamps = itertools.count(0x2B5D_91C7_6E03_A84F)
 # The interpreter keeps its state in globals.
 _interpreter = threading.Lock()
 
 
 class Fused:
+    """Launches the Triton kernel on a tensor, and stages its result for the copy to the host."""
+
     def __init__(self, transfer: Transfer, draws: Draws, most: int) -> None:
         self._transfer, self._draws, self._most = transfer, draws, most
 
@@ -63,7 +65,7 @@ class Fused:
             triton_kernels.read_tiles[(walk.programs,)](
                 *(tensor, scratch, stamp, lowest, *walk.arguments),
                 *(describes, walk.vector, TILE.rows, TILE.columns),
-                **_OPTIONS,
+                **_read_options(tensor.dtype, walk.vector),
             )
             triton_kernels.finish[(-(-max(1, drawn, walk.units) // _BLOCK),)](
                 *(tensor, scratch, shuffle, result, stamp, walk.programs, walk.size, drawn, walk.units),
@@ -79,7 +81,7 @@ _Found = tuple[Values, Units, Norm]
 
 
 class FusedReader:
-    """A `measure.Reader` whose first answer brings the others with it."""
+    """A `Reader` that gets a tensor's units, values and norm from one launch of the Triton kernel."""
 
     __slots__ = ("_fused", "_norm", "_tensor", "_values", "shape")
 
@@ -94,7 +96,7 @@ class FusedReader:
         self._values = values if with_values else None
         return units
 
-    def values(self) -> list[Values | Summary]:
+    def values(self) -> list[Drawn]:
         if self._values is None:
             self._values, _, self._norm = self._fused.read(self._tensor, True, None, None)
         return [self._values]
@@ -103,6 +105,15 @@ class FusedReader:
         if self._norm is None:
             _, _, self._norm = self._fused.read(self._tensor, False, None, None)
         return [self._norm]
+
+
+@cache
+def _read_options(dtype: torch.dtype, vector: int) -> dict[str, int]:
+    """So that no register spills, values that are wide, or that each need an address, get twice the threads."""
+    warps, registers = (4, 168) if vector > 1 and dtype is not torch.float32 else (8, 255)
+    # Given no limit, NVIDIA's assembler may spill a few registers to fit one more block on a multiprocessor.
+    is_nvidia = not IS_INTERPRETED and triton.runtime.driver.active.get_current_target().backend == "cuda"
+    return {**_OPTIONS, "num_warps": warps, **({"maxnreg": registers} if is_nvidia else {})}
 
 
 def _walk(tensor: Tensor, axis: int | None) -> tiling.Walk | None:

@@ -7,18 +7,11 @@ slowly.
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hooklog.core import internals
-from hooklog.stats.summary import Array, Summary
-
-_FLOAT32 = np.dtype(np.float32)
-
-
-def _summary(size: int, draw: bytes, *figures: Any) -> list[Summary]:
-    return [Summary(size, np.frombuffer(draw, _FLOAT32), *figures)]
+from hooklog.stats.summary import Array
 
 
 def no_reader(most: int, places_of: Callable[[int], Array], tensor: Tensor, /) -> Any:
@@ -31,6 +24,6 @@ except ImportError:
     ARE_BUILT = False
 else:
     ARE_BUILT = True
-    _kernels.set_up(Tensor, nn.Parameter, torch.float32, torch.strided, _summary, internals.address_of_parallel_for())
+    _kernels.set_up(Tensor, nn.Parameter, torch.float32, torch.strided, internals.address_of_parallel_for())
 
 reader = _kernels.reader if ARE_BUILT else no_reader

@@ -73,7 +73,7 @@ def dense_parts(tensor: Tensor) -> tuple[list[Tensor], int]:
 
 
 def _summed_entries(sparse: Tensor) -> Tensor:
-    """Its values, with those at a repeated index added up."""
+    """A sparse tensor's values, with those at a repeated index added up."""
     indices, values = internals.raw_entries(sparse)
     if sparse.is_coalesced() or not values.numel():
         return values
@@ -112,8 +112,33 @@ def chunks(dense: Tensor) -> Iterator[Tensor]:
             yield from chunks(dense[index])
 
 
+def for_probes(tensor: Tensor) -> Tensor:
+    """The tensor made dense, in a dtype that every operation takes. Most tensors come back as they are."""
+    devices.refuse_traced(tensor)
+    require_storage(tensor)
+    if tensor.is_nested:
+        parts = dense_parts(tensor)[0]
+        tensor = parts[0] if len(parts) == 1 else torch.cat([part.reshape(-1) for part in parts])
+    elif not is_dense(tensor):
+        tensor = tensor.to_dense()
+    is_odd = tensor.is_quantized or tensor.is_complex() or tensor.is_floating_point()
+    return real(tensor) if is_odd and tensor.dtype not in PLAIN_FLOATS else tensor
+
+
+def pieces(*alike: Tensor) -> Iterator[list[Tensor]]:
+    """Tensors of one shape, cut in the same places, each piece as `real` gives it. An empty tensor is one piece."""
+    first = alike[0]
+    limit = _HOST_CHUNK // 4 if first.is_cpu else 2 * _HOST_CHUNK * 4 // max(4, first.element_size())
+    if first.numel() <= limit:
+        yield [*map(real, alike)]
+        return
+    rows = limit // (first.numel() // len(first))
+    for parts in zip(*(one.split(rows) if rows else one.unbind() for one in alike)):
+        yield from pieces(*parts)
+
+
 def real(chunk: Tensor) -> Tensor:
-    """The values that it stands for, as float32 or float64. It may be the chunk itself."""
+    """The values that a chunk stands for, as float32 or float64. The result may be the chunk itself."""
     if chunk.dtype is torch.float32:
         return chunk.resolve_neg()
     if chunk.is_quantized:
@@ -131,7 +156,7 @@ class Scratch(threading.local):
         self._room: Tensor | None = None
 
     def flat(self, chunk: Tensor) -> Tensor:
-        """`real`, in one dimension and in any order. It is good until the next call."""
+        """`real`, in one dimension and in any order. The next call may overwrite the result."""
         chunk = in_memory_order(chunk)
         if chunk.dtype is torch.float32 and chunk.is_contiguous() and not chunk.is_neg():
             return chunk.view(-1)

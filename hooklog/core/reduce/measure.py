@@ -19,7 +19,7 @@ from hooklog.core.reduce.draws import Draws
 from hooklog.core.reduce.on_device import OnDevice
 from hooklog.core.reduce.transfer import Transfer
 from hooklog.stats.ledger import Ledger
-from hooklog.stats.readings import Data, Norm, Number, PendingCopy, Reader, Stretch, Units, Values
+from hooklog.stats.readings import Data, Drawn, Norm, Number, PendingCopy, Reader, Units, Values
 from hooklog.stats.summary import Summary
 
 SMALL = 8192
@@ -28,7 +28,10 @@ _SLIVER = 32
 
 
 class Measure:
-    """Every tensor given here is local. All but `reader` take it detached."""
+    """Chooses the way in which each tensor is read. Every tensor given here is local.
+
+    All but `reader` take it detached.
+    """
 
     def __init__(self, transfer: Transfer, histogram_values: int | None) -> None:
         self._transfer = transfer
@@ -39,7 +42,7 @@ class Measure:
         self._on_device = OnDevice(transfer, self._draws)
         path = choice.requested()
         self._kernel = kernels.no_reader if path == "torch" else kernels.reader
-        self._c_reader = partial(self._kernel, most, partial(self._draws.on_host, most, 0))
+        self._c_reader = partial(self._kernel, most, self._draws.on_host_by_size(most))
         self.kernel_reader: Callable[[Tensor], Reader | None] = self._c_reader
         """Gives a tensor's reader where a kernel can read it as it is, else None."""
         if path == "triton":
@@ -50,21 +53,16 @@ class Measure:
         return self.kernel_reader(tensor) or _TorchReader(self, tensor.detach() if tensor.requires_grad else tensor)
 
     def copy(self, dense: Tensor) -> Data:
-        """Its values and shape, safe from later changes in place."""
+        """A copy of the tensor for the host, safe from later changes in place."""
         is_sent_as_it_is = dense.dtype is torch.float32 or (dense.dtype in layouts.NARROW_FLOATS and not dense.is_cpu)
         values = dense if is_sent_as_it_is else layouts.real(dense)
         values = values.clone(memory_format=torch.contiguous_format)
         return values.numpy() if values.is_cpu else self._transfer.stage(values)
 
-    def copies(self, alike: list[Tensor]) -> list[Data]:
-        """`copy` for float tensors of one shape and device, in one launch."""
-        if alike[0].is_cpu or alike[0].dtype not in layouts.NARROW_FLOATS:
-            return [*map(self.copy, alike)]
-        joined, rows = self._transfer.stage(torch.cat(alike)), len(alike[0])
-        return [Stretch(joined, at * rows, (at + 1) * rows) for at in range(len(alike))]
-
     def number(self, single: Tensor, times: Tensor | None = None) -> Number:
         """A tensor's one value. On a device this is one operation, for a float."""
+        if not layouts.is_dense(single):
+            single = single.to_dense() if single.is_sparse else layouts.dense_parts(single)[0][0]
         if single.is_cpu:
             return _only_value(single) * (1.0 if times is None else _only_value(times))
         devices.refuse_traced(single)
@@ -80,7 +78,7 @@ class Measure:
         ledger.fold(self._most)
 
     def rows(self, matrices: Tensor, most: int) -> Tensor:
-        """The places of all their rows, or of `most` that are spread over them."""
+        """The indices of all the matrices' rows, or of `most` that are spread over them."""
         length = matrices.shape[-2]
         if length <= most:
             return torch.arange(length, device=matrices.device)
@@ -92,7 +90,7 @@ class Measure:
     def _is_reduced_in_place(self, tensor: Tensor) -> bool:
         return not tensor.is_cpu and self._on_device.reads_in_place(tensor) and tensor.numel() > self._most
 
-    def values(self, tensor: Tensor, extremes: PendingCopy | None = None) -> list[Values | Summary]:
+    def values(self, tensor: Tensor, extremes: PendingCopy | None = None) -> list[Drawn]:
         """`extremes` are those that `units` gave for this tensor."""
         if self._is_reduced_in_place(tensor):
             return [*self._on_device.values(tensor, self._most, extremes)]
@@ -102,7 +100,7 @@ class Measure:
         if zeros < 0:
             raise ValueError("a sparse tensor with more entries than places cannot be counted without a sync")
         size = sum(part.numel() for part in parts) + zeros
-        readings: list[Values | Summary] = []
+        readings: list[Drawn] = []
         for part in parts:
             for chunk in layouts.chunks(part):
                 count = chunk.numel()
@@ -115,7 +113,7 @@ class Measure:
             readings.append(Summary(zeros, np.zeros(1, np.float32), 0.0, 0.0, 0.0, 0.0))
         return readings
 
-    def _reduce(self, flat: Tensor, quota: int, salt: int) -> Values | Summary:
+    def _reduce(self, flat: Tensor, quota: int, salt: int) -> Drawn:
         if not flat.is_cpu:
             return self._on_device.summarize(flat, quota, salt)
         if reader := self._kernel(quota, partial(self._draws.on_host, quota, salt), flat):
@@ -149,7 +147,7 @@ class Measure:
     def units(
         self, dense: Tensor, axis: int, floor: float | None, with_values: bool
     ) -> tuple[Units, PendingCopy | None]:
-        """With them come the extremes for `values`, where the same read gives those."""
+        """Which units are on, and the extremes for `values` where the same read gives those."""
         axis %= dense.dim()
         if with_values and self._is_reduced_in_place(dense):
             return self._on_device.units_and_extremes(dense, axis, floor)
@@ -166,7 +164,7 @@ class Measure:
 
 
 class _TorchReader:
-    """One copy of a small tensor serves for all that is asked of it."""
+    """A `Reader` that uses PyTorch's operations. One copy of a small tensor serves for all that is asked of it."""
 
     __slots__ = ("_copy", "_extremes", "_is_small", "_measure", "_tensor", "shape")
 
@@ -183,7 +181,7 @@ class _TorchReader:
             self._copy = self._measure.copy(self._tensor)
         return self._copy
 
-    def values(self) -> list[Values | Summary]:
+    def values(self) -> list[Drawn]:
         if self._is_small:
             return [Values(self._tensor.numel(), self._whole())]
         return self._measure.values(self._tensor, self._extremes)

@@ -1,7 +1,7 @@
 """Statistics and norms on a device, by PyTorch's operations.
 
 Each operation is a launch and a read of the tensor, so there are few, and a 16-bit tensor is never cast. Nothing is
-read back: `figures.readings` finishes the work once the figures have reached the host.
+read back: `stats.estimates` finishes the work once the figures have reached the host.
 """
 
 import math
@@ -20,11 +20,13 @@ from hooklog.stats.readings import Norm, PendingCopy, RowFigures, ScaledNorm, St
 # Counting non-finite values takes a temporary of a chunk's size. Half a chunk is under 2**24 values, which float32
 # counts exactly.
 _CHUNK_BYTES = 56 * 2**20
-# At most. Each row has sums of its own, so a NaN spoils only that row's.
+# A tensor is cut into at most this many rows. Each has sums of its own, so a NaN spoils only that row's.
 _ROWS = 64
 
 
 class OnDevice:
+    """Queues the reductions of a tensor on its device, and stages their results for the copy to the host."""
+
     def __init__(self, transfer: Transfer, draws: Draws) -> None:
         self._transfer, self._draws = transfer, draws
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from hooklog.stats import summary
 from hooklog.stats.summary import Array, Summary
 
-# For each thread. A float32 sum of this many equal squares is off by up to 0.05%.
+# Each thread sums at most this many values. A float32 sum of so many equal squares is off by up to 0.05%.
 _VALUES_IN_A_SUM = 2**19
 _FEW = 8192
 

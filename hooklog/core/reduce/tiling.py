@@ -10,13 +10,17 @@ _AXES = 4
 
 
 class Tile(NamedTuple):
+    """The block of values that one Triton program loads at a time."""
+
     rows: int
     columns: int
     programs: int
-    """About how many share a large tensor."""
+    """About how many programs share a large tensor."""
 
 
 class _Axis(NamedTuple):
+    """One axis of a tensor, or several that lie together in memory."""
+
     length: int
     stride: int
     has_units: bool = False
@@ -26,14 +30,16 @@ _NO_AXIS = _Axis(1, 0)
 
 
 class Walk(NamedTuple):
+    """The launch grid and the arguments with which the kernels cover one tensor."""
+
     size: int
     units: int
     programs: int
     vector: int
     arguments: tuple[int, ...]
-    """Those of `read_tiles`, from `width` to `unit_rows`."""
+    """The arguments of `read_tiles`, from `width` to `unit_rows`."""
     memory_order: tuple[int, ...]
-    """Those of `finish`, from `length0` to `stride3`."""
+    """The arguments of `finish`, from `length0` to `stride3`."""
 
 
 @lru_cache(maxsize=4096)
@@ -73,7 +79,7 @@ def plan(
 
 
 def _joined(axes: list[_Axis]) -> list[_Axis]:
-    """From the innermost out, with neighbours in memory made one. An expanded axis goes outermost."""
+    """The axes from the innermost out, with neighbours in memory made one. An expanded axis goes outermost."""
     joined: list[_Axis] = []
     present = (axis for axis in axes if axis.length > 1 or axis.has_units)
     for axis in sorted(present, key=lambda axis: (axis.length == 1, axis.stride == 0, axis.stride)):

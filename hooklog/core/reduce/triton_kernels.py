@@ -85,7 +85,7 @@ def read_tiles(
                     ends = tl.where(rows < last_row, _within(width - column // VECTOR, COLUMNS), 0)
                     ends = tl.where(rows == last_row, _within(last_width - column // VECTOR, COLUMNS), ends)
                     inside = columns < ends * VECTOR
-                    values = tl.load(start + offsets, inside, other=0.0).to(tl.float32)
+                    values = _load(start + offsets, inside, VECTOR)
                     on = on | ~((values <= 0) & (values >= floor))
                     if DESCRIBES:
                         finite = inside & (tl.abs(values) < INF)
@@ -220,6 +220,21 @@ def _join(scratch, result, programs, size, describes, BLOCK: tl.constexpr):
         tl.store(result + 5, nonfinite)
         tl.store(result + 6, kind)
     tl.store(result, norm)
+
+
+@triton.jit
+def _load(places, inside, VECTOR: tl.constexpr):
+    """An unaligned tile is loaded flat, which lays each warp along a row.
+
+    Where Triton 3.6 cannot tell which axis is contiguous, it lays a warp down a column. No two loads then coalesce,
+    and `_fold` crosses threads, which takes so many registers that some spill.
+    """
+    if VECTOR > 1:
+        values = tl.load(places, inside, other=0.0)
+    else:
+        flat = tl.load(tl.reshape(places, (places.numel,)), tl.reshape(inside, (places.numel,)), other=0.0)
+        values = tl.reshape(flat, places.shape)
+    return values.to(tl.float32)
 
 
 @triton.jit

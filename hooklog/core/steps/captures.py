@@ -9,6 +9,8 @@ from hooklog.core.steps.sample import Purpose, Sample
 
 
 class Captures:
+    """Opens and finishes one watcher's captures."""
+
     def __init__(self, recorder: Recorder, guard: Guard) -> None:
         self._recorder, self._guard = recorder, guard
         self._written_at: dict[str, int] = {}
@@ -22,6 +24,8 @@ class Captures:
             if sample in self._recorder.captures:
                 self._guard.run("finishing a capture", self._end, sample, label, step)
                 self._recorder.hand_over()
+            if sample in self._recorder.captures:  # the block has ended inside a CUDA graph's capture
+                self._recorder.drop_capture(sample)
 
     def _begin(self) -> Sample:
         sample = self._recorder.open(Purpose.CAPTURE, lambda: True, lambda: None)
@@ -30,10 +34,8 @@ class Captures:
         return sample
 
     def _end(self, sample: Sample, label: str, current_step: Callable[[], int]) -> None:
-        self._recorder.captures.remove(sample)
-        self._recorder.listen()
         try:
-            if sample.is_empty:
+            if not self._recorder.is_whole(sample) or sample.is_empty:
                 return
             if self._written_at.get(label) == (step := current_step()):
                 message = f"capture({label!r}) ran twice at step {step}. The first is kept."
@@ -45,4 +47,4 @@ class Captures:
             else:
                 self._recorder.count_dropped(step)
         finally:
-            sample.close()
+            self._recorder.drop_capture(sample)

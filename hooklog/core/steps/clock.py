@@ -1,6 +1,5 @@
 """Which optimizers train the model, and which of them numbers its steps."""
 
-import gc
 import numbers
 import weakref
 from collections.abc import Collection, Sequence
@@ -15,6 +14,7 @@ from torch.optim import Optimizer
 from hooklog.core.capture.parameter_log import Targets
 from hooklog.core.internals import parameter_ids
 from hooklog.core.model.deepspeed import DeepSpeed
+from hooklog.core.model.instances import instances_of
 from hooklog.core.model.selection import Selection
 from hooklog.core.steps.updates import innermost
 from hooklog.schema import metrics
@@ -27,17 +27,22 @@ _TAKEOVER = 100
 
 @dataclass(slots=True)
 class OptimizerRecord:
+    """What one watcher knows of an optimizer, which may be another model's."""
+
     outline: tuple[int, int]
     trains_model: bool
-    trails: bool | None = None
-    """It steps after the clock, so its update belongs to the step that has just ended."""
+    after_clock: bool | None = None
+    """The optimizer steps after the clock, so its update belongs to the step that has just ended."""
     since_tick: int = 0
     last_tick: int = -1
     last_step: int | None = None
     period: int = 0
     """The steps between its last two updates."""
     was_missed: bool = False
-    """A scheduled sample had no update of it."""
+    """A scheduled sample had no update of this optimizer."""
+    held: frozenset[str] | None = None
+    names: frozenset[str] = frozenset()
+    """The names in the optimizer's `Targets`, as last looked at."""
 
     def note_update(self, step: int) -> None:
         if self.last_step is not None and step != self.last_step:
@@ -54,6 +59,8 @@ class OptimizerRecord:
 
 
 class Clock:
+    """Knows the optimizers, and counts a tick for each update of the one that numbers the steps."""
+
     def __init__(self, selection: Selection, deepspeed: DeepSpeed, given: Sequence[Any]) -> None:
         self._selection, self._deepspeed = selection, deepspeed
         self._given = [weakref.ref(innermost(optimizer)) for optimizer in given]
@@ -66,25 +73,28 @@ class Clock:
 
     @property
     def optimizers(self) -> list[Any]:
-        return [optimizer for optimizer, known in list(self._known.items()) if known.trains_model]
+        return [optimizer for optimizer, known in self._all_known() if known.trains_model]
+
+    def _all_known(self) -> list[tuple[Any, OptimizerRecord]]:
+        """Another thread's optimizer may be added meanwhile."""
+        return [(one, self._known[one]) for reference in self._known.keyrefs() if (one := reference()) is not None]
 
     def look_up(self, optimizer: Any) -> OptimizerRecord:
         known = self._known.get(optimizer)
         if known is None or not (known.trains_model or known.outline == self._outline(optimizer)):
-            self._selection.refresh()
-            model = {id(slot.get()) for slot in self._selection.all_parameters}
             is_given = self._deepspeed.steps_with(optimizer) or any(given() is optimizer for given in self._given)
-            known = OptimizerRecord(
-                self._outline(optimizer), is_given or not model.isdisjoint(parameter_ids(optimizer))
-            )
-            self._known[optimizer] = known
-        if known.trails is None and self.ticks:
-            known.trails = True
+            if trains_model := is_given or self._selection.holds_any(parameter_ids(optimizer)):
+                self._selection.refresh()
+            known = self._known[optimizer] = OptimizerRecord(self._outline(optimizer), trains_model)
+        if known.after_clock is None and self.ticks:
+            known.after_clock = True
         return known
 
     def note_stepping(self, optimizer: Any) -> OptimizerRecord:
         """As `look_up`. A given wrapper whose own `step` runs no hooks gives way to the optimizer that it steps."""
-        if optimizer not in self._known:
+        if (known := self._known.get(optimizer)) is not None and known.trains_model and known.after_clock is not None:
+            return known
+        if known is None:
             for index, reference in enumerate(self._given):
                 given = reference()
                 is_idle = given is not None and self._known[given].last_step is None and not self._has_ticked(given)
@@ -97,7 +107,18 @@ class Clock:
     def _has_ticked(self, optimizer: Any) -> bool:
         return bool(self.ticks) and self.is_clock(optimizer)
 
-    def targets(self, optimizer: Any) -> Targets:
+    def targets(self, optimizer: Any, known: OptimizerRecord) -> Targets:
+        found = self._targets(optimizer)
+        known.held, known.names, known.outline = frozenset(found.held), frozenset(found.names), self._outline(optimizer)
+        return found
+
+    def names_held(self, optimizer: Any, known: OptimizerRecord) -> frozenset[str]:
+        """The optimizer's parameters. Between samples they are looked up again only after a known change."""
+        if known.held is None or known.outline != (len(optimizer.param_groups), self._selection.version):
+            self.targets(optimizer, known)
+        return known.held  # type: ignore[return-value]
+
+    def _targets(self, optimizer: Any) -> Targets:
         parameters, own = self._selection.live(), parameter_ids(optimizer)
         held = {name: parameter for name, parameter in parameters.items() if id(parameter) in own}
         if len(held) == len(own) or len(held) == len(parameters) or self._deepspeed.engine is not None:
@@ -117,12 +138,21 @@ class Clock:
         copied = alike & unclaimed if alike or held else {name for name in unclaimed if parameters[name].requires_grad}
         return Targets(held, copied, copies if copied else [])
 
-    def awaits_others(self, updated: Collection[int]) -> bool:
-        """Whether an optimizer that is not among these ids is known to step after the clock."""
-        known = list(self._known.items())
+    def may_follow(self, step: int) -> bool:
+        """Whether an optimizer is known to step after the clock, and has not yet in this step."""
+        return any(its.after_clock and its.last_step != step for its in self._others())
+
+    def is_due_to_follow(self, step: int) -> bool:
+        """Whether an optimizer's period says that it will yet step. In the first step, any that has not stepped may."""
+        if self.ticks == 1 and self.unclaimed():
+            self.search()
         return any(
-            its.trains_model and its.trails and id(one) not in updated for one, its in known if not self.is_clock(one)
+            self.ticks == 1 if its.last_step is None else its.after_clock and its.last_step + (its.period or 1) == step
+            for its in self._others()
         )
+
+    def _others(self) -> list[OptimizerRecord]:
+        return [its for one, its in self._all_known() if its.trains_model and not self.is_clock(one)]
 
     def missed_by(self, sampled: Collection[int]) -> list[OptimizerRecord]:
         """Note that a scheduled sample had updates only of the optimizers with these ids."""
@@ -137,15 +167,17 @@ class Clock:
         return {name for name, parameter in self._selection.live().items() if id(parameter) not in owned}
 
     def holds_any(self, parameters: Sequence[Tensor]) -> bool:
-        """Whether any optimizer in the process does."""
+        """Whether any optimizer in the process holds one of these parameters."""
         self.search()
-        return not parameter_ids(*self._known).isdisjoint(map(id, parameters))
+        return not parameter_ids(*dict(self._all_known())).isdisjoint(map(id, parameters))
 
     def rates(self, optimizer: Any) -> dict[str, Any]:
-        """Its groups' learning rates, by the names of their tags."""
+        """The learning rates of the optimizer's groups, by the names of their tags."""
         place = self.optimizers.index(optimizer)
         return {
-            f"{metrics.LEARNING_RATE}.{place}.{at}" if place or at else metrics.LEARNING_RATE: group["lr"]
+            f"{metrics.LEARNING_RATE}.{place}.{at}" if place or at else metrics.LEARNING_RATE: (
+                group["lr"] if torch.is_tensor(group["lr"]) else float(group["lr"])
+            )
             for at, group in enumerate(optimizer.param_groups)
             if isinstance(group.get("lr"), numbers.Real)
             or (torch.is_tensor(group.get("lr")) and group["lr"].numel() == 1)
@@ -155,7 +187,7 @@ class Clock:
         return len(optimizer.param_groups), self._selection.version
 
     def is_clock(self, optimizer: Any) -> bool:
-        """Also true for one that is about to become it."""
+        """Whether this optimizer numbers the steps, or is about to."""
         clock = None if self._clock is None else self._clock()
         return clock is optimizer or clock is None
 
@@ -165,23 +197,15 @@ class Clock:
             return 0
         steps = 1
         if not self.is_clock(optimizer):
-            known.trails = bool(known.trails)
+            known.after_clock = bool(known.after_clock)
             known.since_tick = known.since_tick + 1 if known.last_tick == self.ticks else 1
             known.last_tick = self.ticks
             if not self._takes_over(optimizer, known.since_tick):
                 return 0
             steps = known.since_tick
-        if self._clock is None or self._clock() is not optimizer:
-            self._clock = weakref.ref(optimizer)
+        self._clock = weakref.ref(optimizer)
         self.ticks += 1
         return steps
-
-    def ticks_with(self, optimizer: Any) -> bool:
-        """`look_up` and `count` in one, for the clock's own optimizer. For any other it does nothing."""
-        if self._clock is None or self._clock() is not optimizer or self._deepspeed.repeats_a_step():
-            return False
-        self.ticks += 1
-        return True
 
     def _takes_over(self, optimizer: Any, since_tick: int) -> bool:
         if since_tick == _TAKEOVER_IF_SHARED and self._clock is not None:
@@ -192,8 +216,8 @@ class Clock:
         """Find optimizers that have not stepped yet, before calling a parameter an orphan. It is slow, and rare."""
         if self._searched != self._selection.version:
             self._searched = self._selection.version
-            for candidate in gc.get_objects():
-                if Optimizer in type(candidate).__mro__ and "param_groups" in vars(candidate):
+            for candidate in instances_of(Optimizer):
+                if "param_groups" in vars(candidate):
                     self.look_up(candidate)
 
     @property

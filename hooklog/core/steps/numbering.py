@@ -16,17 +16,19 @@ class StepEnd(enum.Enum):
 
 @dataclass(frozen=True)
 class Steps:
+    """An adapter's account of its steps: what ends one, how they are numbered, and the default interval."""
+
     ends: StepEnd
     first: int = 0
     counter: Callable[[], int] | None = None
     every: int | None = None
     log_interval: int = 0
-    """Lightning's, which logs at steps 49, 99 and so on."""
+    """Lightning's logging interval. Lightning logs at steps 49, 99 and so on."""
     in_training_step: Callable[[], bool] = lambda: False
 
 
 class StepNumbers:
-    """A step must be chosen before its forward. With a counter of the user's, its number is a guess until it ends."""
+    """The number of the step under way. With a counter of the user's, that is a guess until the step ends."""
 
     def __init__(self, steps: Steps, on_going_back: Callable[[], None]) -> None:
         self.step, self.stride, self.counter = steps.first, 1, steps.counter

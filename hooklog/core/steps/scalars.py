@@ -1,4 +1,4 @@
-"""The figures of every step, sampled or not: its loss, and what the user logs. They wait here for the next sample."""
+"""The figures of every step, sampled or not: its loss, and what the user logs. They wait here to be sent."""
 
 import time
 from dataclasses import replace
@@ -11,9 +11,12 @@ MAX_WAITING = 4096
 
 
 class ScalarLog:
+    """A row for each step that has not been sent."""
+
     def __init__(self) -> None:
         self.waiting: list[StepScalars] = []
-        self._open = StepScalars()
+        self.open = StepScalars()
+        """The row of the step under way."""
         self._ended = StepScalars()
         self._is_ended_waiting = False
         self._trailing: list[list[Loss]] = []
@@ -21,21 +24,21 @@ class ScalarLog:
 
     @property
     def has_open(self) -> bool:
-        return bool(self._open.losses or self._open.logged)
+        return bool(self.open.losses or self.open.logged)
 
     @property
     def latest(self) -> list[StepScalars]:
         return [replace(self._ended, losses=[*self._ended.losses], logged={})]
 
-    def add_losses(self, losses: list[Loss], trails: bool = False) -> None:
-        if not trails:
-            self._open.losses += losses
+    def add_losses(self, losses: list[Loss], after_clock: bool = False) -> None:
+        if not after_clock:
+            self.open.losses += losses
         elif len(self._trailing) < MAX_WAITING:
             self._trailing.append(losses)
 
     def log(self, name: str, value: Number, to_ended: bool) -> None:
         """Between a Trainer's steps a value goes `to_ended`, unless that step has been sent with one of its name."""
-        row = self._ended if to_ended and self._ended.step is not None else self._open
+        row = self._ended if to_ended and self._ended.step is not None else self.open
         if row is self._ended and not self._is_ended_waiting:
             if name in row.logged or (name == metrics.LOSS and row.losses):
                 return
@@ -47,7 +50,7 @@ class ScalarLog:
     def end_step(self, step: int) -> None:
         if self._trailing:
             self._join_trailing()
-        row, self._open = self._open, StepScalars()
+        row, self.open = self.open, StepScalars()
         if step != self._ended.step:  # the user's counter may stand still
             row.step, row.wall_time = step, time.time()
             self._ended, self._is_ended_waiting = row, True
@@ -56,11 +59,11 @@ class ScalarLog:
     def take_over(self, first: int, steps: int) -> None:
         """The latest updates did not trail the clock after all. Each was a step of a new one."""
         own, self._trailing = self._trailing[-steps:], self._trailing[:-steps]
-        logged, self._open = self._open.logged, StepScalars()
+        logged, self.open = self.open.logged, StepScalars()
         for step, losses in enumerate(own[:-1], first + steps - len(own)):
             self.add_losses(losses)
             self.end_step(step)
-        self._open = StepScalars(losses=own[-1] if own else [], logged=logged)
+        self.open = StepScalars(losses=own[-1] if own else [], logged=logged)
 
     def _join_trailing(self) -> None:
         if self._is_ended_waiting:

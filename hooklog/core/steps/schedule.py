@@ -1,5 +1,6 @@
 """Which steps are sampled."""
 
+import enum
 from collections.abc import Callable
 from time import perf_counter
 
@@ -12,14 +13,30 @@ _UNTIMED = 1.5
 _MAX_REPLACEMENTS = 32
 
 
+class Due(enum.Enum):
+    """Why a step is sampled."""
+
+    NO = enum.auto()
+    SCHEDULED = enum.auto()
+    EXTRA = enum.auto()
+    """For an optimizer that the scheduled samples miss."""
+    REQUESTED = enum.auto()
+    LATE = enum.auto()
+    """Requested once the step had begun, so perhaps after its forward."""
+
+
+_NO = Due.NO  # every step needs it, and before Python 3.12 looking up an Enum's member is slow
+
+
 class Schedule:
+    """Decides, as each step begins, whether to sample it."""
+
     def __init__(self, config: Config, seconds_spent: Callable[[], float | None], steps: Steps) -> None:
         """`seconds_spent` is None while unknown."""
         self._seconds_spent, self._steps = seconds_spent, steps
         self._replacements = 0
-        self.requested = self.took_request = False
+        self._is_requested = False
         self._extras: set[int] = set()
-        self.took_extra = False
         self.configure(config, None)
 
     def configure(self, config: Config, last_step: int | None) -> None:
@@ -37,37 +54,36 @@ class Schedule:
         self._period = None
         self._extras.clear()
 
+    def request(self) -> None:
+        """The next step to begin is due, whatever else holds."""
+        self._is_requested = True
+
     def add(self, step: int | None) -> None:
         """This step is due as well."""
         if step is not None:
             self._extras.add(step)
 
     def may_take(self, step: int) -> bool:
-        # Entering a new period, not hitting a multiple: a user's own counter may move in strides.
-        is_new = (step + self._shift) // self._every != self._period
-        return self.requested or is_new or (bool(self._extras) and min(self._extras) <= step)
+        return self._is_requested or bool(self._extras) or (step + self._shift) // self._every != self._period
 
-    def take(self, step: int) -> bool:
-        if not self.may_take(step):
-            return False
+    def take(self, step: int) -> Due:
+        # Entering a new period, not hitting a multiple: a user's own counter may move in strides.
         period = (step + self._shift) // self._every
-        first = self._period is None
-        due = (first or period > self._period) and step >= self._config.start  # type: ignore[operator]
-        self._period = period
+        if not self.may_take(step):
+            return _NO
+        is_due = (self._period is None or period > self._period) and step >= self._config.start
         reached = {extra for extra in self._extras if extra <= step}
-        self._extras -= reached
-        self.took_extra = bool(reached) and not due
-        due = due or self.took_extra
-        now = perf_counter()
-        if not (self.requested or (due and self._is_rested(now) and self._is_affordable(now))):
-            return False
-        self.took_request, self.requested, self._last_sample = self.requested, False, now
-        return True
+        self._period, self._extras, now = period, self._extras - reached, perf_counter()
+        if not (self._is_requested or ((is_due or reached) and self._is_rested(now) and self._is_affordable(now))):
+            return _NO
+        due = Due.REQUESTED if self._is_requested else Due.SCHEDULED if is_due else Due.EXTRA
+        self._is_requested, self._last_sample = False, now
+        return due
 
     def note_overflow(self, overflowed: bool) -> None:
         """A step that a scaler skipped has no gradients to show, so a later one is sampled in its place."""
         self._replacements = self._replacements + 1 if overflowed else 0
-        self.requested |= 0 < self._replacements <= _MAX_REPLACEMENTS
+        self._is_requested |= 0 < self._replacements <= _MAX_REPLACEMENTS
 
     def _is_rested(self, now: float) -> bool:
         least = self._config.min_seconds

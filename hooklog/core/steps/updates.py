@@ -11,13 +11,16 @@ from typing import Any, Protocol
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
-from hooklog.core import internals
+from hooklog.core import internals, patches
 from hooklog.core.capture import dynamo
 
 
 @dataclass(slots=True)
 class Update:
+    """One attempt of an optimizer to step, from its first hook to its last. A scaler may skip it."""
+
     optimizer: Any
     """The innermost, where one wraps another."""
     scaler: Any = None
@@ -31,12 +34,16 @@ class Update:
 
 
 class UpdateListener(Protocol):
-    def scaler_unscales(self, scaler: Any) -> None: ...
+    """Hears of every optimizer's updates in the process, each on the thread that makes it."""
+
+    def scaler_unscales(self, scaler: Any, optimizer: Any, /) -> None: ...
     def update_begins(self, update: Update) -> None: ...
     def update_ended(self, update: Update) -> None: ...
 
 
 class _OpenUpdates(threading.local):
+    """The updates that one thread is inside."""
+
     def __init__(self) -> None:
         self.stack: list[Update] = []
         self.hooks: list[dict[int, Any]] = []
@@ -49,8 +56,8 @@ class _OpenUpdates(threading.local):
 
 _HOOK_KEY = -1
 _open = _OpenUpdates()
-_listeners: list[UpdateListener] = []
-_handles: list[Any] = []
+_listeners: tuple[UpdateListener, ...] = ()
+_handles: list[RemovableHandle] = []
 
 
 def _outside_graphs(function: Callable[..., None]) -> Callable[..., None]:
@@ -65,40 +72,50 @@ def _outside_graphs(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def listen(listener: UpdateListener) -> None:
-    _listeners.append(listener)
-    if not _handles:
-        _handles.extend(
-            [register_optimizer_step_pre_hook(_before_step), register_optimizer_step_post_hook(_after_step)]
-        )
-    _SCALER_STEP.apply()
-    _SCALER_UNSCALE.apply()
+    global _listeners
+    with patches.lock:
+        _listeners += (listener,)
+        if not _handles:
+            _handles.append(register_optimizer_step_pre_hook(_before_step))
+            _handles.append(register_optimizer_step_post_hook(_after_step))
+        patches.SCALER_STEP.apply()
+        patches.SCALER_UNSCALE.apply()
 
 
-def stop_listening(listener: UpdateListener, tidy: bool) -> None:
-    """`tidy` must be False where an optimizer on another thread may be in the middle of running its hooks."""
-    if listener in _listeners:
-        _listeners.remove(listener)
-    if tidy and not _listeners and not internals.optimizer_steps_on_stack():
-        _open.stack.clear()
-        _open.remove_hooks()
-        while _handles:
-            _handles.pop().remove()
-        _SCALER_STEP.undo()
-        _SCALER_UNSCALE.undo()
+def stop_listening(listener: UpdateListener, tidy: bool = True) -> None:
+    """Without `tidy`, as in a forked child, the optimizers' hooks stay where they are and do nothing."""
+    global _listeners
+    with patches.lock:
+        _listeners = tuple(other for other in _listeners if other is not listener)
+        if _listeners:
+            return
+        patches.SCALER_STEP.undo()
+        patches.SCALER_UNSCALE.undo()
+        # An optimizer that has more hooks to run fails if their table changes. Ours then stay, and do nothing.
+        is_alone = all(len(handle.hooks_dict_ref() or ()) == 1 for handle in _handles)
+        if tidy and not internals.optimizer_steps_on_stack(on_any_thread=not is_alone):
+            _open.stack.clear()
+            _open.remove_hooks()
+            while _handles:
+                _handles.pop().remove()
 
 
 def _end(update: Update) -> None:
-    """Every listener hears of it, even if a user's `on_finding` function raises in an earlier one."""
-    if internals.is_capturing():
-        return
+    """Every listener hears of the update, even if a user's `on_finding` function raises in an earlier one."""
     failure = None
-    for listener in tuple(_listeners):
+    for listener in _listeners:
         try:
             listener.update_ended(update)
         except Exception as error:
             failure = failure or error
     if failure is not None:
         raise failure
+
+
+def refuse(update: Update) -> None:
+    """A listener is about to raise, so that the optimizer never steps. The update ends like one that a scaler skips."""
+    _open.stack[:] = [other for other in _open.stack if other is not update]
+    _end(update)
 
 
 @_outside_graphs
@@ -140,6 +157,7 @@ def _after_own_pre_hooks(optimizer: Any, hooks: dict[int, Any], readers: Sequenc
             return args, {**kwargs, "closure": closure_then_read}
         return (args[0], closure_then_read, *args[2:]), kwargs
 
+    # `register_step_pre_hook` fails on wrappers, such as Lookahead, that make plain dicts for these tables.
     hooks[_HOOK_KEY] = last_hook
     _open.hooks.append(hooks)
 
@@ -158,7 +176,7 @@ def _after_step(*_: Any) -> None:
 
 def _begin(update: Update) -> None:
     update.had_state = bool(getattr(update.optimizer, "state", None))
-    for listener in tuple(_listeners):
+    for listener in _listeners:
         listener.update_begins(update)
     _open.stack.append(update)
 
@@ -180,12 +198,14 @@ def _is_part_of(inner: Any, outer: Any) -> bool:
     return all(id(parameter) in owned for group in inner.param_groups for parameter in group["params"][:1])
 
 
-def _scaler_step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    if not scaler.is_enabled():
-        return _SCALER_STEP.stock(scaler, optimizer, *args, **kwargs)
-    _scaler_begins(scaler, optimizer)
+@patches.SCALER_STEP.replace_with
+@internals.transparent_to_dynamo
+def _scaler_step(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if (given := _scaler_and_optimizer(patches.SCALER_STEP, args, kwargs)) is None:
+        return stock(*args, **kwargs)
+    _scaler_begins(*given)
     try:
-        result = _SCALER_STEP.stock(scaler, optimizer, *args, **kwargs)
+        result = stock(*args, **kwargs)
     except BaseException:
         _scaler_ends(False)
         raise
@@ -193,21 +213,29 @@ def _scaler_step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _scaler_unscale(scaler: Any, optimizer: Any) -> Any:
-    if scaler.is_enabled():
-        _scaler_unscales(scaler)
-    return _SCALER_UNSCALE.stock(scaler, optimizer)
+@patches.SCALER_UNSCALE.replace_with
+@internals.transparent_to_dynamo
+def _scaler_unscale(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if (given := _scaler_and_optimizer(patches.SCALER_UNSCALE, args, kwargs)) is not None:
+        _scaler_unscales(*given)
+    return stock(*args, **kwargs)
 
 
-_NO_SCALER = "gradients under a GradScaler are left scaled"
-_SCALER_STEP = internals.Patch("torch.amp:GradScaler.step", _NO_SCALER, _scaler_step)
-_SCALER_UNSCALE = internals.Patch("torch.amp:GradScaler.unscale_", _NO_SCALER, _scaler_unscale)
+@internals.never_compiled
+def _scaler_and_optimizer(patch: patches.Patch, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+    """None for a scaler that is not enabled."""
+    try:
+        scaler, optimizer = args[0], args[1] if len(args) > 1 else kwargs["optimizer"]
+        return (scaler, optimizer) if scaler.is_enabled() and optimizer.param_groups is not None else None
+    except Exception as error:
+        patch.give_up(error)
+        return None
 
 
 @_outside_graphs
-def _scaler_unscales(scaler: Any) -> None:
-    for listener in tuple(_listeners):
-        listener.scaler_unscales(scaler)
+def _scaler_unscales(scaler: Any, optimizer: Any) -> None:
+    for listener in _listeners:
+        listener.scaler_unscales(scaler, innermost(optimizer))
 
 
 @_outside_graphs

@@ -7,6 +7,8 @@ from tensorboard.plugins.base_plugin import TBLoader
 
 
 class LayersLoader(TBLoader):  # type: ignore[misc]
+    """TensorBoard's entry point for the Layers tab. If the tab fails to load, TensorBoard starts without it."""
+
     def load(self, context: Any) -> Any:
         try:
             from hooklog.view.dashboard.plugin import LayersPlugin

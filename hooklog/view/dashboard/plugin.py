@@ -1,13 +1,12 @@
 """The routes behind the Layers tab."""
 
-import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from importlib import resources
 from typing import Any
 
-import numpy as np
 from tensorboard import plugin_util
 from tensorboard.backend.http_util import Respond
 from tensorboard.context import RequestContext
@@ -15,27 +14,29 @@ from tensorboard.plugins.base_plugin import FrontendMetadata, TBPlugin
 from werkzeug.wrappers import Request
 
 from hooklog.errors import RunError
-from hooklog.schema import documents, tags
-from hooklog.schema.metrics import Metric, parse_metric
-from hooklog.view import colors, text
-from hooklog.view.changes import Change, changes_at
+from hooklog.schema import documents, metrics, tags
+from hooklog.schema.metrics import parse_metric
+from hooklog.view.dashboard import answers
 from hooklog.view.dashboard.evidence import evidence_for
-from hooklog.view.dashboard.grouping import matching, networks
+from hooklog.view.dashboard.filters import matching
 from hooklog.view.dashboard.on_disk import LogDir
-from hooklog.view.dashboard.source import BoardData, points_kept
-from hooklog.view.figures import Figures, Points
-from hooklog.view.grid import Grid, build_grid
+from hooklog.view.dashboard.source import BoardData, LoadedRun, points_kept
+from hooklog.view.figures import Figures
+from hooklog.view.grid import build_grid
 
 Route = Callable[[BoardData, Request], dict[str, Any] | bytes]
 
 # Not left to `mimetypes`, which on some systems gives a type that browsers refuse for modules.
 _CONTENT_TYPES = {"js": "text/javascript", "css": "text/css"}
-_MOST_CHANGES = 8
 # More than the strip has pixels.
 _STRIP_PLACES = 1500
+# The samples that a change is held against, and one more.
+_SAMPLES_BEFORE = 9
 
 
 class LayersPlugin(TBPlugin):  # type: ignore[misc]
+    """Serves the Layers tab's files, and answers its queries."""
+
     plugin_name = "hooklog"
 
     def __init__(self, context: Any) -> None:
@@ -82,63 +83,42 @@ class LayersPlugin(TBPlugin):  # type: ignore[misc]
 
 
 def _runs(source: BoardData, request: Request) -> dict[str, Any]:
-    kinds = {name: kind.meaning for name, kind in documents.KIND_TABLE.items()}
-    return {"runs": source.runs(), "palette": colors.PALETTE, "kinds": kinds}
+    return answers.of_runs(source.runs())
 
 
 def _run(source: BoardData, request: Request) -> dict[str, Any]:
     figures, stamp = source.open(_one(request, "run"))
-    catalog, network_of = figures.catalog, networks(figures.catalog)
-    metrics = catalog.metrics.values()
-    return {
-        "stamp": stamp,
-        "layers": [{**vars(layer), "network": network_of[name]} for name, layer in catalog.layers.items()],
-        "parameters": [{**vars(entry), "network": network_of[name]} for name, entry in catalog.parameters.items()],
-        "overview": [{**_described(owner.metric), "tag": tag} for tag, owner in catalog.curves.items()],
-        "findings": [vars(finding) for finding in catalog.findings],
-        "metrics": [_described(metric) for metric in metrics if metric.kind != "histogram"],
-        "histograms": [
-            {**_described(metric), "names": catalog.rows(metric)} for metric in metrics if metric.kind == "histogram"
-        ],
-    }
-
-
-def _described(metric: Metric) -> dict[str, Any]:
-    fields = ("name", "base", "title", "heading", "kind", "label", "of_parameters", "meaning", "when")
-    return {field: getattr(metric, field) for field in fields}
+    return {"stamp": stamp, **answers.of_run(figures)}
 
 
 def _grid(source: BoardData, request: Request) -> bytes:
-    metric, run = _one(request, "metric"), _open(source, request)
-    return _pack(build_grid(run, run.catalog.scalar_metric(metric)))
-
-
-def _pack(grid: Grid) -> bytes:
-    """A header's length, the JSON header, the values and the states. A million cells are too slow as JSON."""
-    with np.errstate(over="ignore", under="ignore"):
-        narrow = grid.values.astype("<f4")
-    values = narrow if np.array_equal(narrow, grid.values, equal_nan=True) else grid.values.astype("<f8")
-    header = json.dumps({"names": grid.names, "steps": grid.steps.tolist(), "width": values.itemsize}).encode()
-    # A typed array must start at a multiple of its width.
-    header += b" " * (-(len(header) + 4) % 8)
-    return len(header).to_bytes(4, "little") + header + values.tobytes() + grid.states.tobytes()
+    name, run = _one(request, "metric"), _open(source, request)
+    metric = run.catalog.scalar_metric(name)
+    return answers.packed(*answers.with_far_off(build_grid(run, metric), metric, run.catalog))
 
 
 def _curves(source: BoardData, request: Request) -> dict[str, Any]:
     """Each given metric of each given name, where there is one."""
-    metrics, names = _many(request, "metric"), _many(request, "name")
+    wanted, names = _many(request, "metric"), _many(request, "name")
     opened = _open(source, request)
-    for metric in metrics:
-        if parse_metric(metric) is None:
+    for metric in wanted:
+        if parse_metric(metric) is None and metric not in opened.catalog.metrics:
             raise RunError(f"{metric!r} is not one of hooklog's metrics.")
-    found = opened.points({tags.tag(metric, name) for metric in metrics for name in names})
+    found = opened.points({tags.tag(metric, name) for metric in wanted for name in names})
     return {tag: {"steps": steps.tolist(), "values": values.tolist()} for tag, (steps, values) in found.items()}
 
 
 def _histograms(source: BoardData, request: Request) -> dict[str, Any]:
     run, tag = _one(request, "run"), _one(request, "tag")
-    found = _open(source, request).buckets(tag)
-    if not found:
+    figures = _open(source, request)
+    found = figures.buckets(tag)
+    if (metric := parse_metric(tag.partition("/")[0])) and metric.base == metrics.ROUTER_LOAD:
+        # TensorBoard merges idle experts at either end with the next one. If only one is busy, its number is lost.
+        if any(len(rows) == 1 for rows in found.values()) and isinstance(figures, LoadedRun):
+            with suppress(RunError):
+                found = figures.between(min(found), max(found)).buckets(tag)
+        found = {step: answers.by_expert(rows) for step, rows in found.items()}
+    if not found and "first" not in request.args:
         raise RunError(f"Run {run!r} has no histogram {tag!r}.")
     return {"steps": list(found), "buckets": [buckets.tolist() for buckets in found.values()]}
 
@@ -148,35 +128,20 @@ def _overview(source: BoardData, request: Request) -> dict[str, Any]:
     figures, tag = _open(source, request), _one(request, "tag")
     if tag not in figures.catalog.curves:
         raise RunError(f"{tag!r} is no curve of a whole model in this run.")
-    (steps, values), is_thinned = source.curve(_one(request, "run"), figures, tag)
+    (steps, values), is_thinned = figures.curve(tag)
     inside = (steps >= _whole(request, "from")) & (steps <= _whole(request, "to"))
-    steps, values = _extremes((steps[inside], values[inside]))
+    steps, values = answers.extremes((steps[inside], values[inside]), _STRIP_PLACES)
     return {"steps": steps.tolist(), "values": values.tolist(), "thinned": is_thinned}
 
 
-def _extremes(points: Points) -> Points:
-    """Of a long curve, the least and greatest of each stretch, so that no spike is lost. NaN counts as both."""
-    steps, values = points
-    if len(steps) <= 2 * _STRIP_PLACES:
-        return points
-    stretches = np.array_split(np.arange(len(steps)), _STRIP_PLACES)
-    kept = np.unique([own[pick(values[own])] for own in stretches for pick in (np.argmin, np.argmax)])
-    return steps[kept], values[kept]
-
-
 def _changes(source: BoardData, request: Request) -> dict[str, Any]:
-    def plain(change: Change) -> dict[str, Any]:
-        figures = {key: text.figure(change.metric, getattr(change, key)) for key in ("usual", "value")}
-        return {"name": change.part.name, "metric": change.metric.name, "amount": change.amount} | figures
-
-    found = changes_at(_open(source, request), _whole(request, "step"))
-    ranked, origin = list(map(plain, found.ranked[:_MOST_CHANGES])), found.origin and plain(found.origin)
-    return {"step": found.step, "summary": found.summary, "ranked": ranked, "origin": origin}
+    step = _whole(request, "step")
+    return answers.of_changes(_around(_open(source, request), step), step)
 
 
 def _evidence(source: BoardData, request: Request) -> dict[str, Any]:
     finding = documents.Finding(_one(request, "kind"), _one(request, "layer"), _whole(request, "step"), "")
-    return evidence_for(_open(source, request), finding)._asdict()
+    return evidence_for(_around(_open(source, request), finding.step), finding)._asdict()
 
 
 def _matches(source: BoardData, request: Request) -> dict[str, Any]:
@@ -184,7 +149,21 @@ def _matches(source: BoardData, request: Request) -> dict[str, Any]:
 
 
 def _open(source: BoardData, request: Request) -> Figures:
-    return source.open(_one(request, "run"), request.args.get("stamp"))[0]
+    """With `first` and `last`, every point of those steps, or a refusal that says why they cannot be had."""
+    figures = source.open(_one(request, "run"), request.args.get("stamp"))[0]
+    if "first" in request.args and isinstance(figures, LoadedRun):
+        return figures.between(_whole(request, "first"), _whole(request, "last"))
+    return figures
+
+
+def _around(figures: Figures, step: int) -> Figures:
+    """With the samples near `step` that TensorBoard has dropped, if the files can give them."""
+    if figures.is_thinned and isinstance(figures, LoadedRun):
+        before = [earlier for earlier in figures.steps if earlier < step][-_SAMPLES_BEFORE:]
+        last = next((later for later in figures.steps if later >= step), step)
+        with suppress(RunError):
+            return figures.between(before[0] if len(before) == _SAMPLES_BEFORE else 0, last)
+    return figures
 
 
 def _whole(request: Request, key: str) -> int:

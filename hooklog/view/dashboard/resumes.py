@@ -17,6 +17,8 @@ _SAME_STEP_SECONDS = 1.0
 
 
 class Stamp(NamedTuple):
+    """The step and the wall time of one written point."""
+
     step: int
     time: float
 
@@ -30,7 +32,7 @@ class Timed(NamedTuple):
 
 
 class Resume(NamedTuple):
-    """Whatever is older than this, and belongs to `step` or a later one, was abandoned."""
+    """One resume of a run. Whatever is older, and belongs to `step` or a later one, was abandoned."""
 
     step: int
     taken: float

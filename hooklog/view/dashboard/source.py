@@ -14,9 +14,10 @@ from hooklog.errors import RunError
 from hooklog.schema import documents, tags
 from hooklog.view.catalog import RunCatalog
 from hooklog.view.dashboard.bulk import read_in_bulk
-from hooklog.view.dashboard.on_disk import LogDir, read_around_copies, whole_curve
+from hooklog.view.dashboard.on_disk import MOST_VALUES, LogDir, Window, read_around_copies, whole_curve, window
 from hooklog.view.dashboard.resumes import Resume, Stamp, Timed, abandoned, find_resumes, not_replaced
 from hooklog.view.figures import NO_POINTS, Figures, Mask, Points, Steps, Values
+from hooklog.view.folders import StoredFile
 from hooklog.view.owners import Fields, Owner, Owners, prefix_of_document
 
 # What TensorBoard keeps of a scalar unless told otherwise, and the most that the tab asks for.
@@ -26,6 +27,9 @@ _MOST_HISTOGRAMS = 500
 _MOST_TEXTS = 100
 # The provider makes an object of each point, and a million alive at once keep the garbage collector busy.
 _TAGS_AT_ONCE = 25
+
+# A resume may skip a stretch of steps, or two. More gaps than that are TensorBoard's doing.
+_LEAST_GAPS = 3
 
 _MOST_LISTED = 8
 _listed: dict[tuple[str, str], "LoadedRun"] = {}
@@ -73,13 +77,8 @@ class BoardData:
                 _listed.pop(key, None)
         return loaded.through(self), loaded.stamp
 
-    def curve(self, run: str, figures: Figures, tag: str) -> tuple[Points, bool]:
-        """One scalar with all its points if they can be had, and whether some are missing."""
-        points = figures.points([tag]).get(tag, NO_POINTS)
-        if figures.thinned_at is None or len(points[0]) < figures.thinned_at:
-            return points, False
-        files = self._log_dir.files(run)
-        return (whole_curve(files, tag), False) if files else (points, True)
+    def files(self, run: str) -> list[StoredFile] | None:
+        return self._log_dir.files(run)
 
     def scalars(self, run: str, wanted: Collection[str], with_times: bool) -> dict[str, Timed]:
         found = read_in_bulk(self._provider, self._experiment, run, wanted, self.points, with_times) if wanted else {}
@@ -108,6 +107,7 @@ class LoadedRun:
     def __init__(self, source: BoardData, name: str, text_tags: list[str]) -> None:
         self._source, self._name = source, name
         self.thinned_at: int | None = source.points
+        self.is_thinned = False
         found = source.of_run("read_tensors", "text", name, text_tags, downsample=_MOST_TEXTS)
         texts = [
             (tag, fields, Stamp(point.step, point.wall_time))
@@ -121,10 +121,24 @@ class LoadedRun:
         listed = source.of_run("list_tensors", "histograms", name)
         histograms = {tag: Stamp(series.max_step, series.max_wall_time) for tag, series in listed.items()}
         self.stamp = str(sum(map(hash, [*scalars.values(), *histograms.values(), *(text[2] for text in texts)])))
-        """It changes whenever the run does."""
+        """A hash that changes whenever the run does."""
 
         self._owned = _owned(texts, scalars, histograms)
-        self._resumes = self._find_resumes(texts, scalars)
+        self._window: Window | None = None
+        self._sampled = _newest_of_each_metric(self._owned, scalars)
+        """For each watcher, a few tags that stand for its samples."""
+        samples = {
+            prefix: list(source.scalars(name, own, with_times=True).values()) for prefix, own in self._sampled.items()
+        }
+        self._resumes = self._find_resumes(texts, scalars, samples)
+        formats = [tag for tag, fields, _ in texts if fields["document"] == tags.FORMAT]
+        self._is_resumed = bool(self._resumes) or len(set(formats)) < len(formats)
+        self.steps = self._sampled_steps()
+        for own in samples.values():
+            longest = max((series.steps[not_replaced(series.steps)] for series in own), key=len, default=NO_POINTS[0])
+            if self._may_lack_points(longest):
+                self.thinned_at = min(source.points, len(longest))
+                self.is_thinned = True
         in_doubt = [tag for tag, last in scalars.items() if self._ends_abandoned(tag, last)]
         emptied = set(in_doubt) - self.points(in_doubt).keys()
         self.catalog = RunCatalog(
@@ -140,19 +154,60 @@ class LoadedRun:
         other._source = source
         return other
 
+    def between(self, first: int, last: int) -> "LoadedRun":
+        """The same run with every point of these steps, from its files, and with no other."""
+        dropped = "TensorBoard keeps a random part of a long run's samples, so an outlier may be missing here."
+        if not (files := self._source.files(self._name)):
+            raise RunError(f"{dropped} hooklog report reads them all.")
+        # What TensorBoard has kept is often too much already, which saves a look at the files.
+        kept = sum(first <= step <= last for step in self.steps) * len(self._owned)
+        found = window(files, first, last) if kept <= 2 * MOST_VALUES else None
+        if found is None:
+            raise RunError(f"{dropped} Zoom in to fewer steps, and all of them are read from the files.")
+        other = copy.copy(self)
+        other._window, other.thinned_at, other.is_thinned = found, None, False
+        other.steps = other._sampled_steps()
+        return other
+
+    def _sampled_steps(self) -> list[int]:
+        of_models = [tag for tag, owner in self._owned.items() if owner.metric.subject == "model"]
+        wanted = [tag for tag in of_models if self._owned[tag].metric.is_sampled]
+        found = self.points(wanted + [tag for own in self._sampled.values() for tag in own])
+        return sorted({step for steps, _ in found.values() for step in steps.tolist()})
+
+    def _may_lack_points(self, steps: Steps) -> bool:
+        """A resume frees the places of the steps that it replaces, so a thinned series need not be full after one."""
+        if len(steps) >= self._source.points:
+            return True
+        gaps, counts = np.unique(np.diff(steps), return_counts=True)
+        long_gaps = int(counts[gaps >= 2 * gaps[counts.argmax()]].sum()) if len(gaps) else 0
+        return self._is_resumed and long_gaps >= _LEAST_GAPS
+
+    def curve(self, tag: str) -> tuple[Points, bool]:
+        points = self.points([tag]).get(tag, NO_POINTS)
+        if self._window is None and len(points[0]) < self._source.points and not self._is_resumed:
+            return points, False
+        if files := self._source.files(self._name):
+            return whole_curve(files, tag), False
+        return points, self._may_lack_points(points[0])
+
     def points(self, wanted: Collection[str]) -> dict[str, Points]:
-        found = {}
-        for tag, (steps, values, times) in self._source.scalars(self._name, wanted, bool(self._resumes)).items():
+        found, source = {}, self._source
+        read = self._window.scalars(wanted) if self._window else source.scalars(self._name, wanted, bool(self._resumes))
+        for tag, (steps, values, times) in read.items():
             if (kept := self._kept(tag, steps, times)).any():
                 found[tag] = steps[kept], values[kept]
         return found
 
     def buckets(self, tag: str) -> dict[int, Values]:
         """Rows of left edge, right edge and count, by step."""
-        found = self._source.of_run("read_tensors", "histograms", self._name, [tag], downsample=_MOST_HISTOGRAMS)
-        points = found.get(tag, [])
-        steps, times = np.array([point.step for point in points], np.int64), [point.wall_time for point in points]
-        return {point.step: point.numpy for point, keep in zip(points, self._kept(tag, steps, np.array(times))) if keep}
+        if self._window is None:
+            found = self._source.of_run("read_tensors", "histograms", self._name, [tag], downsample=_MOST_HISTOGRAMS)
+            points = [(point.step, point.wall_time, point.numpy) for point in found.get(tag, [])]
+        else:
+            points = self._window.histograms(tag, _MOST_HISTOGRAMS)
+        steps, times = np.array([step for step, _, _ in points], np.int64), np.array([time for _, time, _ in points])
+        return {step: buckets for (step, _, buckets), keep in zip(points, self._kept(tag, steps, times)) if keep}
 
     def _kept(self, tag: str, steps: Steps, times: Values) -> Mask:
         kept, owner = not_replaced(steps), self._owned.get(tag)
@@ -160,7 +215,9 @@ class LoadedRun:
             kept &= ~abandoned(self._resumes[owner.prefix], owner, steps, times)
         return kept
 
-    def _find_resumes(self, texts: list[_Text], scalars: Mapping[str, Stamp]) -> dict[str, list[Resume]]:
+    def _find_resumes(
+        self, texts: list[_Text], scalars: Mapping[str, Stamp], samples: dict[str, list[Timed]]
+    ) -> dict[str, list[Resume]]:
         starts: dict[str, list[Stamp]] = defaultdict(list)
         witnesses: dict[str, set[Stamp]] = defaultdict(set)
         for tag, fields, stamp in texts:
@@ -168,17 +225,12 @@ class LoadedRun:
                 starts[prefix_of_document(tag, tags.FORMAT)].append(stamp)
             elif fields["document"] == tags.FINDING and isinstance(fields.get("step"), int):
                 witnesses[prefix_of_document(tag, tags.FINDING)].add(Stamp(fields["step"], stamp.time))
-        newest: dict[str, dict[str, str]] = defaultdict(dict)
         for tag, last in scalars.items():
             if (owner := self._owned.get(tag)) and owner.metric.is_sampled and owner.metric.subject != "model":
                 witnesses[owner.prefix].add(last)
-                rival = newest[owner.prefix].get(owner.metric.base)
-                if rival is None or last.time > scalars[rival].time:
-                    newest[owner.prefix][owner.metric.base] = tag
         found = {}
-        for prefix, chosen in newest.items():
-            samples = list(self._source.scalars(self._name, list(chosen.values()), with_times=True).values())
-            if resumes := find_resumes(samples, starts[prefix], witnesses[prefix], self._source.points):
+        for prefix, own in samples.items():
+            if resumes := find_resumes(own, starts[prefix], witnesses[prefix], self._source.points):
                 found[prefix] = resumes
         return found
 
@@ -187,10 +239,21 @@ class LoadedRun:
         return any(last.step >= resume.step and last.time < resume.taken for resume in resumes)
 
     def _is_abandoned_finding(self, tag: str, fields: Fields, stamp: Stamp) -> bool:
-        if fields["document"] != tags.FINDING or not isinstance(fields.get("step"), int):
+        """A kept bad step goes with the findings."""
+        if fields["document"] not in (tags.FINDING, tags.BAD_STEP) or not isinstance(fields.get("step"), int):
             return False
-        resumes = self._resumes.get(prefix_of_document(tag, tags.FINDING), ())
+        resumes = self._resumes.get(fields.get("prefix", prefix_of_document(tag, tags.FINDING)), ())
         return any(fields["step"] >= resume.step and stamp.time < resume.written for resume in resumes)
+
+
+def _newest_of_each_metric(owned: Mapping[str, Owner], scalars: Mapping[str, Stamp]) -> dict[str, list[str]]:
+    newest: dict[str, dict[str, str]] = defaultdict(dict)
+    for tag, last in scalars.items():
+        if (owner := owned.get(tag)) and owner.metric.is_sampled and owner.metric.subject != "model":
+            rival = newest[owner.prefix].get(owner.metric.base)
+            if rival is None or last.time > scalars[rival].time:
+                newest[owner.prefix][owner.metric.base] = tag
+    return {prefix: list(chosen.values()) for prefix, chosen in newest.items()}
 
 
 def _owned(texts: list[_Text], scalars: Mapping[str, Stamp], histograms: Mapping[str, Stamp]) -> dict[str, Owner]:

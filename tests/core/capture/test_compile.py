@@ -6,7 +6,16 @@ from functools import partial
 import pytest
 import torch
 import torch._inductor.config
-from support import EVERYTHING, Logged, assert_same_figures, mlp, sgd, train
+from support import (
+    EVERYTHING,
+    Logged,
+    assert_same_figures,
+    here,
+    mlp,
+    on_each_device,
+    sgd,
+    train,
+)
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
@@ -129,14 +138,13 @@ def test_32_blocks_share_one_twin(tmp_path, prepare):
     check(tmp_path, Net(32), prepare)
 
 
+@on_each_device
 def test_every_record_row_in_a_sequential(tmp_path):
     check(tmp_path, mlp(), whole, record=EVERYTHING)
 
 
 def test_inductor(tmp_path):
-    # Finding out which vector instructions compile takes longer than the test.
-    with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):
-        check(tmp_path, Net(1), whole, backend="inductor")
+    check(tmp_path, Net(1), whole, backend="inductor")
 
 
 def test_dynamic_shapes(tmp_path):
@@ -170,12 +178,13 @@ def test_the_flight_recorder_needs_only_the_twin(tmp_path):
 
 
 @pytest.mark.parametrize("scaled", [False, True])
+@on_each_device
 def test_a_compiled_train_step(tmp_path, scaled):
     def fit(folder, backend):
         torch.compiler.reset()
         torch.manual_seed(0)
         model, counter = Net(), CompileCounterWithBackend(backend)
-        optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler("cpu", enabled=scaled)
+        optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler(here(), enabled=scaled)
 
         def step(data):
             scaler.scale(model(data).square().mean()).backward()

@@ -7,10 +7,27 @@ import weakref
 
 import pytest
 import torch
-from support import EVERYTHING, Logged, Reference, gradient_norms, has_hooks, mlp, sgd, train, unit, warns_once, x
+from support import (
+    EVERYTHING,
+    Logged,
+    Reference,
+    cpu_only,
+    gradient_norms,
+    has_hooks,
+    here,
+    mlp,
+    on_each_device,
+    sgd,
+    train,
+    unit,
+    warns_once,
+    x,
+)
 from torch import nn
 
 import hooklog
+
+pytestmark = on_each_device
 
 approx = pytest.approx
 
@@ -32,7 +49,7 @@ def test_a_scalers_factor_is_taken_out(folder, fused, clip):
     model = unit()
     optimizer, scaler = (
         torch.optim.AdamW(model.parameters(), fused=fused),
-        torch.amp.GradScaler("cpu", growth_interval=1),
+        torch.amp.GradScaler(here(), growth_interval=1),
     )
     with hooklog.watch(model, folder, every=1, record=EVERYTHING, strict=True):
         for _ in range(3):
@@ -46,22 +63,25 @@ def test_a_scalers_factor_is_taken_out(folder, fused, clip):
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_skipped_step_is_counted_and_replaced(folder, fused):
     model = unit()
-    optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=fused), torch.amp.GradScaler("cpu")
+    optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=fused), torch.amp.GradScaler(here())
     with hooklog.watch(model, folder, every=4, record=EVERYTHING, diagnose=False, strict=True):
         for value in (1e35, 2, 3, 4, 5):
             scaled_step(model, optimizer, scaler, value)
     logged = Logged(folder)
     assert logged["activation_max/model"][0] == approx(1e35)
-    assert logged["activations/model"][1].num == 1 and logged.steps() == [0, 1, 4]
-    assert logged["grad_norm/weight"] == {1: 2, 4: 5}
-    assert list(logged["grad_output_norm/model"]) == list(logged["update_ratio/weight"]) == [1, 4]
-    assert logged["overview/overflow_steps"] == {0: 1, 1: 1, 4: 1}
+    # A fused optimizer leaves its verdict on the device, from where it may reach the host a step late.
+    later = logged.steps()[1]
+    assert later in ([1, 2] if fused and here() != "cpu" else [1])
+    assert logged["activations/model"][later].num == 1 and logged.steps() == [0, later, 4]
+    assert logged["grad_norm/weight"] == {later: later + 1, 4: 5}
+    assert list(logged["grad_output_norm/model"]) == list(logged["update_ratio/weight"]) == [later, 4]
+    assert logged["overview/overflow_steps"] == {0: 1, later: 1, 4: 1}
 
 
 def test_a_run_that_always_overflows_still_shows_its_activations(folder):
     model = unit()
-    optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu")
-    with hooklog.watch(model, folder), torch.autocast("cpu", torch.float16):
+    optimizer, scaler = sgd(model), torch.amp.GradScaler(here())
+    with hooklog.watch(model, folder), torch.autocast(here(), torch.float16):
         for _ in range(101):
             scaled_step(model, optimizer, scaler, 1e6)
     logged = Logged(folder)
@@ -115,7 +135,7 @@ def test_a_gan_gives_each_parameter_its_own_optimizers_gradient(folder, every, c
         torch.manual_seed(0)
         gan = nn.ModuleDict({"generator": mlp(3, 16, 6), "critic": mlp(6, 16, 1)})
         optimizers = {name: torch.optim.Adam(part.parameters(), 0.01) for name, part in gan.items()}
-        scaler, used = torch.amp.GradScaler("cpu", growth_interval=1), {}
+        scaler, used = torch.amp.GradScaler(here(), growth_interval=1), {}
         watcher = hooklog.watch(gan, folder, every=every, optimizer=optimizers.get(clock), strict=True, enabled=watched)
         for step in range(7):
             for name, sign in (("critic", 1), ("generator", -1)):
@@ -224,6 +244,7 @@ def test_a_frozen_parameter_appears_once_it_trains(folder):
     assert list(logged["grad_norm/0.weight"]) == [2] and list(logged["activations/0"]) == [0, 1, 2]
 
 
+@cpu_only("the stand-in has no sparse tensors")
 def test_a_sparse_gradient_has_the_norm_of_the_dense_one(folder):
     model = nn.Embedding(1000, 4, sparse=True, max_norm=1.0)
     twin, indices = copy.deepcopy(model), torch.tensor([3, 3, 3, 7])
@@ -370,7 +391,7 @@ def test_no_tensor_or_graph_outlives_its_hook(folder):
 
 def test_a_capture_under_a_scaler_leaves_gradients_out(folder):
     model = unit()
-    optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu")
+    optimizer, scaler = sgd(model), torch.amp.GradScaler(here())
     with hooklog.watch(model, folder) as watcher:
         with watcher.capture("whole"):
             scaled_step(model, optimizer, scaler, 2)

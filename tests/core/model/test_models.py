@@ -19,6 +19,7 @@ from support import (
     carries_hooks,
     has_hooks,
     mlp,
+    on_each_device,
     run_python,
     sgd,
     train,
@@ -45,6 +46,7 @@ class Apply(nn.Module):
 
 @pytest.mark.parametrize("shape", [(8, 6), (4, 5, 6), (64, 50, 6)])
 @pytest.mark.parametrize("norm", [nn.Identity, lambda: nn.LayerNorm(16)])
+@on_each_device
 def test_values_and_gradient_from_before_an_in_place_relu(folder, shape, norm):
     model, data = nn.Sequential(nn.Linear(6, 16), nn.ReLU(True), norm(), nn.Linear(16, 3)), torch.randn(shape)
     twin = copy.deepcopy(model).double()
@@ -146,6 +148,7 @@ def test_a_layer_that_returns_its_parameter(folder):
     assert Logged(folder)["grad_output_norm/model"] == {0: 10} and not has_hooks(model)
 
 
+@on_each_device
 def test_one_cell_called_five_times_and_tied_weights(folder):
     def run(model, dtype):
         hidden = torch.ones(4, 6, dtype=dtype)
@@ -194,6 +197,7 @@ class Blocks(nn.Module):
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize("entry", ["call", "forward", "eval", "around the model"])
 @pytest.mark.parametrize("kind", CHECKPOINTS)
+@on_each_device
 def test_checkpointing_gives_the_figures_of_the_plain_run(tmp_path, kind, entry):
     def run(call, folder):
         torch.manual_seed(0)
@@ -216,6 +220,7 @@ def test_checkpointing_gives_the_figures_of_the_plain_run(tmp_path, kind, entry)
     assert_same_figures(Logged(tmp_path / "run"), Logged(tmp_path / "plain"))
 
 
+@on_each_device
 def test_modules_that_change_after_watch(folder):
     model = nn.Sequential(nn.LazyLinear(6), nn.ReLU(), nn.Linear(6, 3))
     with hooklog.watch(model, folder, every=2, record=EVERYTHING, strict=True, diagnose=False):
@@ -326,6 +331,7 @@ def test_a_scripted_part_is_named(folder):
 
 
 @pytest.mark.parametrize("training_mode", [True, False])
+@on_each_device
 def test_only_training_passes_are_recorded(folder, training_mode):
     model = unit()
     with hooklog.watch(model, folder):

@@ -96,9 +96,10 @@ def test_an_unknown_path_is_refused(folder, monkeypatch):
 
 
 @pytest.mark.parametrize("target", ["cuda 80", "cuda 90", "hip gfx942"])
-def test_every_variant_builds_and_no_shape_adds_one(target, tmp_path):
+def test_every_variant_builds_with_no_spill_and_no_shape_adds_one(target, tmp_path):
     script = TESTS / "scripts" / "ahead_of_time.py"
     result = run_python(script, *target.split(), TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
     # For each of three dtypes: `finish`, and `read_tiles` with and without statistics, aligned or not.
     expected = {"checked at first use": 15, "binaries": 15, "with wide loads": 6, "with atomics": 0}
+    expected |= {"with uncoalesced loads": 0} | ({"with spills": 0} if target == "cuda 90" else {})
     assert json.loads(result.stdout.splitlines()[-1]) == expected

@@ -7,12 +7,14 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from pytest import approx
-from support import Logged, has_hooks, mlp, sgd, train, unit, x
+from support import Logged, has_hooks, here, mlp, on_each_device, sgd, train, unit, x
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hooklog
 from hooklog.lightning import HookLogCallback
+
+pytestmark = on_each_device
 
 
 def losses(folder, prefix=""):
@@ -48,7 +50,7 @@ def test_it_is_on_disk_after_flush_with_no_hook_left(folder):
 
 @pytest.mark.parametrize("way", ["plain", "fused", "unscale_ and a plain step"])
 def test_it_is_unscaled(folder, way):
-    model, scaler = unit(), torch.amp.GradScaler("cpu", growth_interval=2)
+    model, scaler = unit(), torch.amp.GradScaler(here(), growth_interval=2)
     optimizer = still(model, torch.optim.AdamW, fused=way == "fused")
     with hooklog.watch(model, folder, every=3):
         for step in range(6):
@@ -231,7 +233,8 @@ def test_under_lightning_with_accumulation_and_clipping(folder):
 
     callback = HookLogCallback(every=2, log_dir=folder)
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    trainer = pl.Trainer(max_epochs=1, accumulate_grad_batches=2, gradient_clip_val=2, callbacks=[callback], **quiet)
+    options = {"accelerator": here(), "devices": 1, "accumulate_grad_batches": 2, "gradient_clip_val": 2}
+    trainer = pl.Trainer(max_epochs=1, callbacks=[callback], **options, **quiet)
     trainer.fit(Module(), torch.utils.data.DataLoader([x(value) for value in range(1, 7)]))
     logged = Logged(folder)
     assert losses(folder) == {0: 1.5, 1: 3.5, 2: 5.5} and logged["overview/batch"] == {0: 1, 1: 3, 2: 5}

@@ -6,13 +6,28 @@ import math
 
 import pytest
 import torch
-from support import EVERYTHING, Logged, Reference, gradient_norms, mlp, sgd, train, unit, warns_once, x
+from support import (
+    EVERYTHING,
+    Logged,
+    Reference,
+    gradient_norms,
+    here,
+    mlp,
+    on_each_device,
+    sgd,
+    train,
+    unit,
+    warns_once,
+    x,
+)
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 import hooklog
+
+pytestmark = on_each_device
 
 approx = pytest.approx
 
@@ -172,7 +187,7 @@ def test_frozen_layers_that_pass_gradients_to_a_prompt_keep_their_figures(folder
 @pytest.mark.parametrize("updates_first", [False, True])
 def test_gradients_unscaled_before_a_plain_step(folder, updates_first):
     model = unit()
-    optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu", growth_interval=1)
+    optimizer, scaler = sgd(model), torch.amp.GradScaler(here(), growth_interval=1)
     with hooklog.watch(model, folder, every=1, strict=True):
         for value in (1, 2):
             optimizer.zero_grad()

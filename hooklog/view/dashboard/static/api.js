@@ -1,31 +1,21 @@
-// Talks to plugin.py. Addresses are relative, which is all that --path_prefix needs.
+// What the page asks of a run, and the form in which it keeps the answers.
+
+import { IS_FILE, Refusal, request } from "./transport.js";
+
+export { IS_FILE, Refusal };
 
 // Bits of a cell's state, as in grid.py. A missing cell has none.
 export const PRESENT = 1;
 export const NONFINITE = 2;
 export const BORROWED = 4;
+export const FAR_OFF = 8;
 
 const MOST_CACHED = 32;
 const cache = new Map();
 
-class Refusal extends Error {}
-
-async function request(route, query = []) {
-  let response;
-  try {
-    response = await fetch(`./${route}?${new URLSearchParams(query)}`);
-  } catch {
-    throw new Error("TensorBoard does not answer. Start it again, then press Retry.");
-  }
-  if (response.status === 400) throw new Refusal(await response.text());
-  if (!response.ok) {
-    throw new Error(`TensorBoard answered with status ${response.status}. Its terminal shows the reason.`);
-  }
-  return response;
-}
-
-/** An answer holds for as long as the run's stamp does. */
-function cached(run, route, query, parse) {
+/** An answer holds for as long as the run's stamp does. A run with a `window` of steps is read from its files. */
+function cached(run, route, own, parse) {
+  const query = [...own, ...Object.entries(run.window ?? {})];
   const key = JSON.stringify([run.name, run.stamp, route, query]);
   const answer =
     cache.get(key) ?? request(route, [["run", run.name], ["stamp", run.stamp], ...query]).then(parse);
@@ -49,16 +39,19 @@ export async function fetchRun(name) {
 /** One metric by name and step. A run without that metric has an empty grid. */
 export async function fetchGrid(run, metric) {
   if (!run.metrics.some(({ name }) => name === metric)) {
-    return { names: [], rowOf: new Map(), steps: [], values: new Float32Array(), states: new Uint8Array() };
+    const [values, states] = [new Float32Array(), new Uint8Array()];
+    return { names: [], rowOf: new Map(), amounts: new Map(), steps: [], values, states };
   }
   return cached(run, "grid", [["metric", metric]], async (response) => {
     const buffer = await response.arrayBuffer();
     const length = new DataView(buffer).getUint32(0, true);
-    const { names, steps, width } = JSON.parse(new TextDecoder().decode(new Uint8Array(buffer, 4, length)));
+    const header = new TextDecoder().decode(new Uint8Array(buffer, 4, length));
+    const { names, steps, width, amounts } = JSON.parse(header);
     const count = names.length * steps.length;
     return {
       names,
       rowOf: new Map(names.map((name, row) => [name, row])),
+      amounts: new Map(amounts),
       steps,
       values: new (width === 4 ? Float32Array : Float64Array)(buffer, 4 + length, count),
       states: new Uint8Array(buffer, 4 + length + count * width, count),
@@ -91,13 +84,22 @@ export const fetchChanges = (run, step) => cached(run, "changes", [["step", step
 export const fetchEvidence = (run, { kind, layer, step }) =>
   cached(run, "evidence", Object.entries({ kind, layer, step }), json);
 
-/** The `layers` and `parameters` that a pattern selects in any of the runs, or the `error` in it. */
+/** The `layers` and `parameters` that a pattern selects in any of the runs, and a `hint` or the `error` in it. */
 export async function fetchMatches(runs, filter) {
   const ask = ({ name, stamp }) => request("matches", { run: name, stamp, filter }).then(json);
   try {
-    const found = await Promise.all(runs.map(ask));
+    const answers = await Promise.all(runs.map(ask));
+    // A guess at what was meant gives way to a run in which the pattern matches as it stands.
+    const plain = answers.filter(
+      ({ hint, layers, parameters }) => !hint && layers.length + parameters.length,
+    );
+    const found = plain.length ? plain : answers;
     const all = (key) => new Set(found.flatMap((one) => one[key]));
-    return { layers: all("layers"), parameters: all("parameters") };
+    return {
+      layers: all("layers"),
+      parameters: all("parameters"),
+      hint: found.find(({ hint }) => hint)?.hint,
+    };
   } catch (error) {
     if (!(error instanceof Refusal)) throw error;
     return { layers: new Set(), parameters: new Set(), error: error.message };

@@ -1,21 +1,25 @@
 // Holds the user's choices, loads what they need, and hands it to the parts of the page.
 
+import { drawAbout } from "./about.js";
 import { NO_SELECTION, onAddressChange, readAddress, writeAddress } from "./address.js";
 import { fetchEvidence, fetchGrid, fetchMatches, fetchRun, fetchRuns } from "./api.js";
 import { Changes } from "./changes.js";
 import { Detail } from "./detail.js";
 import { heading, hint, html, replace } from "./dom.js";
+import { Exact } from "./exact.js";
 import { Findings } from "./findings.js";
 import { drawFlow, flowMetric } from "./flow.js";
 import { Heatmap } from "./heatmap.js";
 import { drawLegend } from "./legend.js";
-import { uniqueBy } from "./lists.js";
+import { shortNames, uniqueBy } from "./lists.js";
+import { nearest } from "./numbers.js";
 import { Ranges } from "./ranges.js";
 import { isPattern } from "./rows.js";
 import { Toolbar } from "./toolbar.js";
 import { layerOf, makeView } from "./view.js";
 
 const NO_MATCH = "No name or class matches the filter. Shorten or clear it.";
+const ZOOMED_COLUMNS = 10;
 const SELECTING = Object.keys(NO_SELECTION);
 // A range of colours that suits one picture would blot out the next.
 const RESCALING = ["metric", "relative", "difference"];
@@ -23,7 +27,7 @@ const RESCALING = ["metric", "relative", "difference"];
 export class App {
   constructor(theme) {
     Object.assign(this, { theme, choices: readAddress(), live: true, turn: 0 });
-    Object.assign(this, { data: null, flow: null, matches: null });
+    Object.assign(this, { data: null, flow: null, matches: null, exact: new Exact() });
 
     const onChoose = (changes, gesture) => this.choose(changes, gesture);
     const onFold = (blocks, fold) => this.fold(blocks, fold);
@@ -41,6 +45,8 @@ export class App {
     this.notice = html("div", { class: "notice" }, html("p", {}, "Loading…"));
     this.noMatch = html("p", { class: "notice", hidden: true });
     this.remark = html("p", { class: "remark", "aria-live": "polite", hidden: true });
+    this.caveats = html("div", { class: "caveats" });
+    this.about = html("section", { class: "about", "aria-label": "About the run" });
     this.body = html(
       "main",
       { hidden: true },
@@ -48,13 +54,22 @@ export class App {
       html(
         "div",
         { class: "map" },
+        this.caveats,
         this.remark,
         this.noMatch,
         this.heatmap.element,
         this.legend,
         this.ranges.element,
       ),
-      html("aside", {}, this.changes.element, this.flowChart, this.detail.element),
+      html(
+        "aside",
+        {},
+        this.findings.advice,
+        this.changes.element,
+        this.flowChart,
+        this.detail.element,
+        this.about,
+      ),
     );
     this.element = html("div", { class: "app" }, this.toolbar.element, this.alert, this.notice, this.body);
     onAddressChange(() => {
@@ -73,11 +88,12 @@ export class App {
     const differs = (key) => key in changes && changes[key] !== this.choices[key];
     const mustLoad =
       ["run", "other", "metric"].some(differs) || (differs("filter") && isPattern(changes.filter));
+    const isNewZoom = ["from", "to"].some(differs);
     const resets = [
       RESCALING.some(differs) && { low: null, high: null },
       // Each metric starts on the scale that suits it.
       differs("metric") && { scale: "" },
-      differs("run") && { from: null, to: null },
+      differs("run") && { from: null, to: null, finding: "" },
       changes.step === null && NO_SELECTION,
     ];
     this.choices = Object.assign({ ...this.choices }, ...resets, changes);
@@ -86,6 +102,15 @@ export class App {
     if (mustLoad) await this.load(true);
     else if (Object.keys(changes).every((key) => SELECTING.includes(key))) this.drawSelection();
     else this.draw();
+    if (isNewZoom && !mustLoad) await this.loadExact().catch((error) => this.fail(error));
+  }
+
+  async loadExact() {
+    const { data, choices } = this;
+    const isNew = data && (await this.exact.load(data, choices, flowMetric(data.metrics, data.metric)));
+    if (!isNew || !this.data) return;
+    if (this.exact.of(this.data, this.choices).grids || this.view.isExact) this.draw();
+    else this.drawCaveats();
   }
 
   /** Fetches what has changed. Of loads that overlap, only the latest has any effect. */
@@ -125,7 +150,9 @@ export class App {
       return this.showNotice("No hooklog runs here yet", advice);
     }
 
-    const runs = await unlessReplaced(Promise.all(wanted.map(fetchRun)));
+    const labels = shortNames(wanted);
+    const fetched = await unlessReplaced(Promise.all(wanted.map(fetchRun)));
+    const runs = fetched.map((run, at) => ({ ...run, label: labels[at] }));
     const metrics = uniqueBy(
       runs.flatMap((run) => run.metrics),
       "name",
@@ -134,7 +161,8 @@ export class App {
     if (!metric) {
       const advice =
         'The heatmap appears after the first sampled step, if the record option has "activations" or "gradients".';
-      return this.showNotice("This run has no samples yet", advice);
+      const found = runs[0].findings.map(({ step, message }) => `Step ${step}: ${message}`);
+      return this.showNotice("This run has no samples yet", advice, ...found);
     }
     const gridsOf = (wanted) => unlessReplaced(Promise.all(runs.map((run) => fetchGrid(run, wanted?.name))));
     const key = JSON.stringify([metric.name, runs.map(({ name, stamp }) => [name, stamp])]);
@@ -154,6 +182,7 @@ export class App {
       this.flow = { key, runs, metric: gradient, grids: await gridsOf(gradient) };
       this.drawSide();
     }
+    await this.loadExact();
   }
 
   /** Forgets a selection or fold of layers that the chosen runs lack. */
@@ -170,20 +199,35 @@ export class App {
   draw() {
     if (!this.data) return;
     const matches = isPattern(this.choices.filter) ? this.matches : null;
-    this.view = makeView(this.data, this.choices, matches, this.theme);
+    const exact = this.exact.of(this.data, this.choices).grids;
+    this.view = makeView(this.data, this.choices, { matches, theme: this.theme, exact });
     this.notice.hidden = true;
     this.body.hidden = false;
     const noSteps =
       this.view.axis.length === 0 && "No step to show: these runs have none in common, or none in the zoom.";
-    const obstacle = matches?.error || (this.view.rows.length === 0 && NO_MATCH) || noSteps;
+    const hasRows = this.view.rows.length > 0;
+    const obstacle = matches?.error || (!hasRows && `${NO_MATCH} ${matches?.hint ?? ""}`) || noSteps;
+    this.drawCaveats();
     replace(this.noMatch, obstacle).hidden = !obstacle;
     this.heatmap.element.hidden = this.legend.hidden = Boolean(obstacle);
     this.toolbar.showView(this.data.metrics, this.view, this.choices);
-    this.ranges.show(this.choices);
+    this.ranges.show(this.choices, this.view.metric);
     this.findings.show(this.data.runs, this.data.kinds);
     drawLegend(this.legend, this.view);
+    drawAbout(this.about, this.data.runs);
     this.heatmap.show(this.view, this.selection);
     this.drawSide();
+  }
+
+  /** What the picture leaves out, or guesses. */
+  drawCaveats() {
+    const { data, view, choices } = this;
+    const guess = isPattern(choices.filter) && view.rows.length > 0 && this.matches?.hint;
+    const caveats = [data.runs[0].caveat, this.exact.of(data, choices).caveat, view.shared, guess];
+    replace(
+      this.caveats,
+      caveats.filter(Boolean).map((text) => html("p", {}, text)),
+    );
   }
 
   drawSelection() {
@@ -195,12 +239,20 @@ export class App {
   drawSide() {
     const { view, selection, choices } = this;
     const { runs } = this.data;
+    const exact = this.exact.of(this.data, choices);
+    this.findings.open(choices.finding);
     const onSelect = (chosen) => this.choose(chosen);
-    if (this.flow) drawFlow(this.flowChart, this.flow, { view, selection, onSelect });
+    const flow = this.flow && {
+      ...this.flow,
+      ...(exact.flows && { grids: exact.flows, metric: exact.flowMetric }),
+    };
+    if (flow) drawFlow(this.flowChart, flow, { view, selection, onSelect });
     else replace(this.flowChart, heading("Gradient flow"), hint("Loading…"));
     this.changes.show(choices.changes && selection && (runs[selection.panel] ?? runs[0]), choices.step);
     this.detail.show({
-      runs,
+      runs: exact.runs ?? runs,
+      zoom: view.zoom,
+      finding: choices.finding,
       metric: view.metric,
       colors: view.colors,
       selection: choices.name ? selection : null,
@@ -214,18 +266,20 @@ export class App {
   }
 
   async openFinding(finding) {
-    const { layer, step, panel } = finding;
+    const { layer, step, panel, key } = finding;
     const before = this.choices;
-    const { metric, name, note, curve } = await fetchEvidence(this.data.runs[panel], finding);
+    const { metric, name, note, curve, changes } = await fetchEvidence(this.data.runs[panel], finding);
     if (this.choices !== before) return;
-    const subject =
-      curve === null ? { name: name ?? layer, changes: false } : { name: "", changes: true, curve };
-    await this.reveal({ metric: metric ?? before.metric, step, panel, ...subject });
+    const subject = curve === null ? { name: name ?? layer } : { name: "", curve };
+    await this.reveal(
+      { metric: metric ?? before.metric, step, panel, changes, finding: key, ...subject },
+      !note,
+    );
     replace(this.remark, note).hidden = !note;
   }
 
-  /** Selects a cell, and undoes whatever would hide it. */
-  async reveal(cell) {
+  /** Selects a cell, and undoes whatever would hide it. One that `exists` may be among those that TensorBoard dropped. */
+  async reveal(cell, exists = true) {
     const { folded, from, to } = this.choices;
     const isAround = (path) => `${cell.name.split(":")[0]}.`.startsWith(`${path}.`);
     const isInZoom = cell.step >= (from ?? -Infinity) && cell.step <= (to ?? Infinity);
@@ -237,13 +291,23 @@ export class App {
     );
     if (!this.data || this.gesture !== gesture) return;
     if (cell.name && this.view.rowFor(this.selection) < 0) await this.choose({ filter: "" }, gesture);
+    const { axis } = this.view;
+    if (exists && this.exact.of(this.data, this.choices).caveat && !axis.includes(cell.step)) {
+      const column = nearest(axis, cell.step);
+      const [from, to] = [axis[column - ZOOMED_COLUMNS] ?? null, axis[column + ZOOMED_COLUMNS] ?? null];
+      await this.choose({ from, to }, gesture);
+    }
     this.drawSelection();
   }
 
-  showNotice(title, advice) {
+  showNotice(title, ...advice) {
     this.data = this.flow = null;
     this.body.hidden = true;
-    replace(this.notice, html("h2", {}, title), html("p", {}, advice)).hidden = false;
+    replace(
+      this.notice,
+      html("h2", {}, title),
+      advice.map((text) => html("p", {}, text)),
+    ).hidden = false;
   }
 
   fail(error) {

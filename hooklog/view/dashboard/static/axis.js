@@ -64,14 +64,52 @@ export function difference(first, second, names, metric) {
       else shown[b] = second.values[b] === against[b] ? 1 : second.values[b] / against[b];
     }
   }
-  return { grid: { ...second, states, against }, shown };
+  const amounts = new Map([...first.amounts, ...second.amounts]);
+  return { grid: { ...second, states, against, amounts }, shown };
 }
 
-/** Where steps lie between equally wide columns. Each end reaches one interval beyond the last column. */
-export function stepScale(axis, width) {
-  const gap = axis.length > 1 ? (axis.at(-1) - axis[0]) / (axis.length - 1) : 1000;
-  const steps = [axis[0] - Math.ceil(gap), ...axis, axis.at(-1) + Math.ceil(gap)];
-  const places = [0, ...axis.map((_, column) => ((column + 0.5) * width) / axis.length), width];
+/** Each column's place, and its two edges, on a scale of steps. A column reaches halfway to its neighbours. */
+function evenLayout(axis) {
+  const half = (column) => (axis[column + 1] - axis[column]) / 2;
+  const last = axis.length - 1;
+  return axis.map((step, column) => ({
+    place: step,
+    from: step - (last ? half(Math.max(0, column - 1)) : 1),
+    to: step + (last ? half(Math.min(last - 1, column)) : 1),
+  }));
+}
+
+/** The flight recorder's few steps would be too thin on an even scale. They are equally wide, with a gap for the rest. */
+function brokenLayout(axis) {
+  const gap = Math.max(1, axis.length / 20);
+  let place = -1;
+  return axis.map((step, column) => {
+    place += step - axis[column - 1] > 1 ? 1 + gap : 1;
+    return { place, from: place - 0.5, to: place + 0.5 };
+  });
+}
+
+/**
+ * Where steps lie across `width` pixels: `x` of any step, the `columns`, the `gaps` between them, and the `ticks`.
+ * Each end reaches one interval beyond the last column, for the losses there. A lone column has no interval, so
+ * `fitTo` takes the steps of a curve for it, and tells whether `x` has changed.
+ */
+export function stepScale(axis, width, isBroken) {
+  const layout = (isBroken ? brokenLayout : evenLayout)(axis);
+  const pixel = (place) => ((place - layout[0].from) * width) / (layout.at(-1).to - layout[0].from);
+  const columns = layout.map(({ from, to }) => ({ from: pixel(from), to: pixel(to) }));
+  const gaps = columns.slice(1).flatMap(({ from }, at) => {
+    const gap = { from: columns[at].to, to: from, steps: axis[at + 1] - axis[at] - 1 };
+    return isBroken && gap.steps > 0 ? gap : [];
+  });
+
+  const interval = isBroken
+    ? 1
+    : axis.length > 1
+      ? Math.ceil((axis.at(-1) - axis[0]) / (axis.length - 1))
+      : 1000;
+  const steps = [axis[0] - interval, ...axis, axis.at(-1) + interval];
+  const places = [0, ...layout.map(({ place }) => pixel(place)), width];
   const x = (step) => {
     const at = nearest(steps, step);
     const low = clamp(steps[at] > step ? at - 1 : at, 0, steps.length - 2);
@@ -79,11 +117,33 @@ export function stepScale(axis, width) {
       places[low] + ((step - steps[low]) / (steps[low + 1] - steps[low])) * (places[low + 1] - places[low])
     );
   };
-  // Ticks stand at round steps, unless the columns are too uneven for that.
-  const most = Math.max(1, Math.floor(width / TICK_SPACING));
-  const round = axis.length > most ? linearTicks(axis[0], axis.at(-1), most) : [];
-  const least = Math.max(width / axis.length, (0.6 * width) / most) - 1e-6;
-  const isSpread = round.length > 1 && round.slice(1).every((step, at) => x(step) - x(round[at]) >= least);
-  const ticks = isSpread ? round : axis.filter((_, column) => column % Math.ceil(axis.length / most) === 0);
-  return { x, ticks, first: steps[0], last: steps.at(-1) };
+
+  const fitTo = (shown) => {
+    if (axis.length > 1 || isBroken) return false;
+    const reach = shown.reduce((far, step) => Math.max(far, Math.abs(step - axis[0])), 0) + 1;
+    [steps[0], steps[2]] = [axis[0] - reach, axis[0] + reach];
+    return true;
+  };
+
+  const most = Math.max(2, Math.floor(width / TICK_SPACING));
+  const isClear = (one, other) => Math.abs(x(one) - x(other)) >= (0.6 * width) / most;
+  const fitsAll = axis.length <= most && axis.slice(1).every((step, at) => isClear(step, axis[at]));
+  let ticks = fitsAll ? axis : linearTicks(axis[0], axis.at(-1), most).filter(Number.isInteger);
+  if (isBroken && !fitsAll) {
+    // The step that went wrong ends each stretch, so it is labelled first.
+    const ends = axis.filter((step, at) => axis[at + 1] !== step + 1);
+    ticks = [];
+    for (const step of [...ends, ...axis]) if (ticks.every((other) => isClear(step, other))) ticks.push(step);
+    ticks.sort((a, b) => a - b);
+  }
+  return { x, fitTo, columns, gaps, ticks, first: steps[0], last: steps.at(-1) };
+}
+
+/** A line for a difference that leaves steps out, or null. */
+export function describeShared(grids) {
+  const [shared, all] = [mergeSteps(grids, true).length, mergeSteps(grids, false).length];
+  if (shared === all) return null;
+  const [first, second] = grids.map(({ steps }) => steps.length);
+  const advice = 2 * shared < Math.min(first, second) ? " Record both with the same every." : "";
+  return `The runs share only ${shared} of their ${first} and ${second} sampled steps, and no other is compared.${advice}`;
 }

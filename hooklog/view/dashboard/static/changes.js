@@ -32,6 +32,7 @@ export class Changes {
           "button",
           {
             class: lead ? "change origin" : "change",
+            "data-key": `${lead} ${name}`,
             title: `${name}\n${title}: ${value}, against ${usual} before. ${meaning}`,
             onclick: () => this.onOpen({ metric, name, step: found.step }),
           },
@@ -46,7 +47,7 @@ export class Changes {
         top,
         hint(found.summary),
         found.ranked.map((change) => item(change)),
-        found.origin && item(found.origin, "Begins in"),
+        found.origin && item(found.origin, found.origin.lead),
       );
     } catch (error) {
       if (key === this.key) this.onError(error);

@@ -5,6 +5,7 @@ import { extent, formatNumber, linearTicks, logTicks } from "./numbers.js";
 
 export const FULL_WIDTH = 368;
 export const HALF_WIDTH = 178;
+const LINE_HEIGHT = 13;
 
 export function widen([low, high]) {
   const margin = low === high ? Math.abs(low) / 10 || 1 : 0;
@@ -20,7 +21,11 @@ export function frame(options) {
   const x = (value) => area.left + ((value - xRange[0]) / (xRange[1] - xRange[0])) * (area.right - area.left);
   const y = (value) => area.bottom - ((bend(value) - yLow) / (yHigh - yLow)) * (area.bottom - area.top);
 
-  const across = (yTicks ?? (log ? logTicks : linearTicks)(...yRange, height > 100 ? 5 : 3)).map((value) => [
+  const levels = [];
+  for (const value of yTicks ?? (log ? logTicks : linearTicks)(...yRange, height > 100 ? 5 : 3)) {
+    if (levels.every((other) => Math.abs(y(other) - y(value)) >= LINE_HEIGHT)) levels.push(value);
+  }
+  const across = levels.map((value) => [
     svg("line", { class: "rule", x1: area.left, x2: area.right, y1: y(value), y2: y(value) }),
     svg(
       "text",

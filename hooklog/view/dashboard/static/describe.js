@@ -10,8 +10,8 @@ export function describeCell({ metric, scale, relative, runs }, { grid, shown },
   const value = formatValue(grid.values[cell], metric);
   if (grid.against) {
     const sides = [
-      `${runs[0].name}: ${formatValue(grid.against[cell], metric)}`,
-      `${runs[1].name}: ${value}`,
+      `${runs[0].label}: ${formatValue(grid.against[cell], metric)}`,
+      `${runs[1].label}: ${value}`,
     ];
     return [...lines, state & NONFINITE ? "NaN or inf" : scale.format(shown[cell]), ...sides];
   }

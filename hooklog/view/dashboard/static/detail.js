@@ -1,17 +1,27 @@
-// The selected layer: what it is, its histograms and its curves.
+// The selected layer: what it is, its histograms and its curves. The steps whose batch was kept stand above it.
 
 import { fetchCurves, fetchHistograms } from "./api.js";
+import { drawBadSteps } from "./bad_steps.js";
 import { HALF_WIDTH, lineChart, stepAxis } from "./chart.js";
 import { heading, hint, html, note, replace, setOptions } from "./dom.js";
+import { findingsOf } from "./findings.js";
 import { histogramChart, historyAxis, historyChart } from "./histogram.js";
 import { partOf, uniqueBy } from "./lists.js";
 import { formatShape, formatValue, nearest } from "./numbers.js";
 
 const MOST_PARAMETERS = 12;
+const ONE_EXPERT = "One expert takes 100% of the load. TensorBoard has not kept which.";
+
+/** The steps within the zoom and their values, or all where it holds none. */
+function within(zoom, steps, values) {
+  const isInside = (_, at) => steps[at] >= zoom[0] && steps[at] <= zoom[1];
+  return zoom && steps.some(isInside) ? [steps.filter(isInside), values.filter(isInside)] : [steps, values];
+}
 
 export class Detail {
   constructor({ onStep, onError }) {
     Object.assign(this, { onStep, onError, turn: 0 });
+    this.badSteps = html("div", { role: "group", "aria-label": "Bad steps", style: { marginBottom: "16px" } });
     this.heading = html("div");
     this.picker = html("select", {
       "aria-label": "Histogram",
@@ -23,15 +33,16 @@ export class Detail {
     this.pickerRow = html("div", { class: "picker", hidden: true }, this.picker);
     this.charts = html("div");
     const attributes = { class: "detail", "aria-label": "Selected layer" };
-    this.element = html("section", attributes, this.heading, this.pickerRow, this.charts);
+    this.element = html("section", attributes, this.badSteps, this.heading, this.pickerRow, this.charts);
   }
 
-  /** `subject` is {runs, metric, selection, colors}. */
+  /** `subject` is {runs, metric, selection, colors, zoom}, and the `finding` that is open. */
   async show(subject) {
     const turn = ++this.turn;
     const { runs, metric, selection } = subject;
     const isNewLayer = selection?.layer !== this.subject?.selection?.layer;
     this.subject = subject;
+    drawBadSteps(this.badSteps, runs, { step: selection?.step, onStep: this.onStep });
     if (!selection) {
       this.pickerRow.hidden = true;
       replace(this.charts);
@@ -40,7 +51,7 @@ export class Detail {
     }
     const parameters = parametersOf(runs, selection);
     const names = [...new Set([selection.layer, ...parameters.map(({ name }) => name)])];
-    replace(this.heading, describe(runs, selection, parameters));
+    replace(this.heading, describe(subject, parameters));
     const histogram = this.chooseHistogram(runs, names, metric, selection);
     if (isNewLayer) {
       // The old charts fade, and a held arrow key asks for no layer that it merely passes.
@@ -56,7 +67,7 @@ export class Detail {
         Promise.all(runs.map((run) => has(run) && fetchHistograms(run, histogram.tag))),
       ]);
       if (turn !== this.turn) return;
-      replace(this.charts, this.drawHistograms(histograms), this.drawCurves(curves, names));
+      replace(this.charts, this.drawHistograms(histograms, histogram), this.drawCurves(curves, names));
       this.charts.classList.remove("stale");
     } catch (error) {
       if (turn === this.turn) this.onError(error);
@@ -72,9 +83,11 @@ export class Detail {
           .map((name) => ({ tag: `${kind.name}/${name}`, name, kind })),
       );
     const options = uniqueBy(all, "tag");
+    const own = options.filter(({ name, kind }) => name === selection.name && kind.label === metric.label);
     const chosen =
       options.find(({ tag }) => tag === this.chosenTag) ??
-      options.find(({ name, kind }) => name === selection.name && kind.label === metric.label) ??
+      own.find(({ kind }) => kind.record === metric.record && metric.record === "routing") ??
+      own[0] ??
       options[0];
     const labels = options.map(({ tag, name, kind }) => [
       tag,
@@ -86,12 +99,15 @@ export class Detail {
     return chosen;
   }
 
-  drawHistograms(byRun) {
-    const { runs, selection, colors } = this.subject;
-    const found = byRun.flatMap((series, index) =>
-      series ? { ...series, index, style: `run-${index}` } : [],
-    );
-    if (found.length === 0) return null;
+  drawHistograms(byRun, chosen) {
+    const { runs, selection, colors, zoom } = this.subject;
+    const found = byRun.flatMap((series, index) => {
+      if (!series?.steps?.length) return [];
+      const [steps, buckets] = within(zoom, series.steps, series.buckets);
+      return { steps, buckets, index, style: `run-${index}` };
+    });
+    if (found.length === 0) return byRun.map((series) => series?.absence && hint(series.absence));
+    const byExpert = chosen.kind.base === "router_load";
     const current = found.map(({ steps, buckets, style }) => {
       const at = nearest(steps, selection.step);
       return { step: steps[at], buckets: buckets[at], style };
@@ -102,24 +118,31 @@ export class Detail {
         { class: `run-name ${style}` },
         `${step === selection.step ? "step" : "nearest: step"} ${step}`,
       );
-    const axis = historyAxis(found.flatMap(({ buckets }) => buckets));
+    const axis = historyAxis(
+      found.flatMap(({ buckets }) => buckets),
+      byExpert,
+    );
     const history = (series) => {
       const onPick = (step) => this.onStep(series.steps[nearest(series.steps, step)]);
       const name =
-        runs.length > 1 && html("span", { class: `run-name ${series.style}` }, runs[series.index].name);
+        runs.length > 1 && html("span", { class: `run-name ${series.style}` }, runs[series.index].label);
       const chart = historyChart(series, { axis, stops: colors.sequential, marker: selection.step, onPick });
       return figure("Over time", name, chart);
     };
-    return [figure("Histogram", current.map(stepNote), histogramChart(current)), found.map(history)];
+    const isMerged = ({ buckets }) => byExpert && buckets.length === 1 && buckets[0][1] > 1;
+    const chart = current.some(isMerged) ? hint(ONE_EXPERT) : histogramChart(current, byExpert);
+    return [figure("Histogram", current.map(stepNote), chart), found.map(history)];
   }
 
   drawCurves(byRun, names) {
-    const { runs, metric: shown, selection } = this.subject;
+    const { runs, metric: shown, selection, zoom } = this.subject;
     const metrics = uniqueBy([shown, ...runs.flatMap((run) => run.metrics)], "name");
     const draw = (metric, name) => {
       const series = byRun.flatMap((curves, index) => {
         const curve = curves.get(`${metric.name}/${name}`);
-        return curve ? { xs: curve.steps, ys: curve.values, style: `run-${index}` } : [];
+        if (!curve) return [];
+        const [xs, ys] = within(zoom, curve.steps, curve.values);
+        return { xs, ys, style: `run-${index}` };
       });
       if (series.length === 0) return [];
       const readings = series.map(({ xs, ys, style }) => {
@@ -178,7 +201,7 @@ function figure(title, notes, chart, meaning) {
   );
 }
 
-function describe(runs, selection, parameters) {
+function describe({ runs, selection, finding: open }, parameters) {
   const layer = partOf([runs[selection.panel] ?? runs[0], ...runs], "layers", selection.layer);
   const facts = [
     ["class", layer?.class_name],
@@ -186,11 +209,11 @@ function describe(runs, selection, parameters) {
     ["only ranks", layer?.ranks?.join(", ")],
     ...parameters.map(({ name, shape }) => [ownName(name, selection.layer), formatShape(shape)]),
   ].filter(([, value]) => value);
-  const findings = runs.flatMap((run) =>
-    run.findings
-      .filter((finding) => finding.layer === selection.layer)
-      .map(({ message }) => html("p", { class: "verdict" }, runs.length > 1 && `${run.name}: `, message)),
-  );
+  const findings = findingsOf(runs)
+    .filter(({ layer, key }) => layer === selection.layer && key !== open)
+    .map(({ message, panel }) =>
+      html("p", { class: "verdict" }, runs.length > 1 && `${runs[panel].label}: `, message),
+    );
   return [
     heading(html("code", {}, selection.layer), `step ${selection.step}`),
     html(

@@ -18,9 +18,15 @@ export function svg(tag, attributes = {}, ...children) {
   return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }
 
-/** Replaces an element's children, leaving out those that a condition turned into false or null. */
+/**
+ * Replaces an element's children, leaving out those that a condition turned into false or null.
+ * The keyboard's focus moves on to the new control that has the same `data-key`.
+ */
 export function replace(element, ...children) {
+  const focused = document.activeElement;
+  const key = focused?.dataset.key && element.contains(focused) && focused.dataset.key;
   element.replaceChildren(...children.flat(Infinity).filter((child) => child !== false && child != null));
+  if (key) element.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus({ preventScroll: true });
   return element;
 }
 

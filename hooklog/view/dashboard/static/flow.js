@@ -6,7 +6,8 @@ import { groupBy, partOf } from "./lists.js";
 import { clamp, nearest } from "./numbers.js";
 import { layerOf } from "./view.js";
 
-const LONGEST_NAME = 24;
+// Two of them fit side by side, even in a wide font.
+const LONGEST_NAME = 20;
 
 /** The gradient norm that goes with the heatmap's rows, or undefined if the runs have none. */
 export function flowMetric(metrics, shown) {
@@ -27,12 +28,12 @@ export function drawFlow(element, flow, { view, selection, onSelect }) {
   const table = metric.of_parameters ? "parameters" : "layers";
   const networks = groupBy(names, (name) => partOf(runs, table, name).network);
   const charts = [...networks].map(([network, members]) =>
-    chartOf(members, flow, { network, isAlone: networks.size === 1, selection, onSelect }),
+    chartOf(members, flow, { network, isAlone: networks.size === 1, selection, onSelect, zoom: view.zoom }),
   );
   replace(element, heading("Gradient flow", metric.title.toLowerCase()), charts);
 }
 
-function chartOf(names, { runs, grids, metric }, { network, isAlone, selection, onSelect }) {
+function chartOf(names, { runs, grids, metric }, { network, isAlone, selection, onSelect, zoom }) {
   const title = !isAlone && network;
   const xs = names.map((_, depth) => depth);
   const line = ({ rowOf, steps, states, values }, column, style) => {
@@ -48,7 +49,11 @@ function chartOf(names, { runs, grids, metric }, { network, isAlone, selection, 
   const lines = grids.flatMap((grid, index) => {
     const steps = columns[index].map((column) => grid.steps[column]);
     if (steps.length === 0) return [];
-    return line(grid, columns[index][nearest(steps, selection?.step ?? steps.at(-1))], `run-${index}`);
+    return line(
+      grid,
+      columns[index][nearest(steps, selection?.step ?? (zoom ? zoom[1] : steps.at(-1)))],
+      `run-${index}`,
+    );
   });
   if (lines.length === 0) return null;
   const first = grids.length === 1 && line(grids[0], columns[0][0], "earlier");

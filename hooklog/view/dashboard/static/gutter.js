@@ -1,17 +1,16 @@
 // The left side of the heatmap: a bracket for each block, and as many names as there is room for.
 
 import { html, layerName, note, px } from "./dom.js";
-import { clamp, formatNumber, plural } from "./numbers.js";
+import { clamp, plural } from "./numbers.js";
 
 const INDENT = 11;
 const LINE = 13;
 
 const indent = (blocks) => INDENT * blocks.reduce((most, { level }) => Math.max(most, level + 1), 0) + 4;
 
-/** A folded block names the member that is far from its siblings, whose colour alone may look ordinary. */
+/** A folded block names the first member that is far from its siblings, whose colour alone may look ordinary. */
 function oddOf(row, { panels }) {
-  const { name, factor } = panels.map(({ folded }) => folded.get(row)?.odd).find(Boolean) ?? {};
-  const amount = name && (factor > 1 ? `×${formatNumber(factor)}` : `÷${formatNumber(1 / factor)}`);
+  const { name, amount } = panels.map(({ folded }) => folded.get(row)?.odd).find(Boolean) ?? {};
   return name && `${name.slice(row.label.length + 1) || "itself"} ${amount}`;
 }
 

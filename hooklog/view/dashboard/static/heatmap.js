@@ -4,8 +4,8 @@ import { stepScale } from "./axis.js";
 import { describeCell } from "./describe.js";
 import { html, metricOptions, px, replace, setOptions } from "./dom.js";
 import { drawGutter, gutterWidth } from "./gutter.js";
-import { clamp, nearest } from "./numbers.js";
-import { bandAt, bandOf, bands, gridRows, paint, standout } from "./paint.js";
+import { clamp, nearest, plural } from "./numbers.js";
+import { bandAt, bandOf, bands, bandsOf, gridRows, paint, standout } from "./paint.js";
 import { Strip } from "./strip.js";
 import { zoomByDragging } from "./zoom.js";
 
@@ -16,12 +16,14 @@ const CURVE_MENU = 128;
 const STRIP_GAP = 6;
 const AXIS_HEIGHT = 24;
 const PANEL_GAP = 12;
+const WIDE_GAP = 56;
 
 export class Heatmap {
   /** `onChoose` gets the choices that changed; `onFold` gets blocks, and whether to fold them. */
   constructor({ onChoose, onFold, onError }) {
     this.onChoose = onChoose;
     this.strip = new Strip({
+      onRescale: () => this.draw(),
       onPick: (step, panel) => onChoose({ name: "", step, panel, changes: true }),
       onHover: (event, lines) => (event ? this.showTooltip(event, lines) : (this.tooltip.hidden = true)),
       onError,
@@ -99,7 +101,7 @@ export class Heatmap {
     const left = Math.round(Math.max(curve ? CURVE_MENU : 0, gutterWidth(this.view, clientWidth * 0.36)));
     const width = Math.floor((clientWidth - left - PANEL_GAP * (panels.length - 1)) / panels.length);
     this.geometry = { rowHeight, width, height, stripHeight, rowBands: bands(rows.length, fullHeight) };
-    this.steps = stepScale(axis, width);
+    this.steps = stepScale(axis, width, this.view.metric.when === "incident");
 
     this.spacer.style.height = px(Math.floor(fullHeight + titleHeight + AXIS_HEIGHT));
     Object.assign(this.gutter.style, { width: px(left), height: px(height) });
@@ -118,7 +120,7 @@ export class Heatmap {
   makeSurface(panel, index) {
     const { width, height, stripHeight } = this.geometry;
     const { steps } = panel.grid;
-    const columnBands = bands(steps.length, width);
+    const columnBands = bandsOf(this.steps.columns);
     const canvas = html("canvas");
     const overlay = html("div", { class: "overlay" });
     const under = (event) => {
@@ -143,12 +145,23 @@ export class Heatmap {
       .filter((step) => this.steps.x(step) < width - 4 * String(step).length)
       .map((step) => html("span", { style: { left: px(this.steps.x(step)) } }, String(step)));
     const strip = html("div", { class: "strip", hidden: !stripHeight, style: { height: px(stripHeight) } });
+    const gaps = this.steps.gaps.map(({ from, to, steps }) =>
+      html(
+        "div",
+        {
+          class: to - from < WIDE_GAP ? "gap narrow" : "gap",
+          style: { left: px(from), width: px(to - from), height: px(height) },
+        },
+        `${plural(steps, "step")} not shown`,
+      ),
+    );
     const guide = html("div", { class: "guide", hidden: true });
     const element = html(
       "div",
       { class: `panel run-${index}`, style: { width: px(width), marginLeft: px(index ? PANEL_GAP : 0) } },
-      panel.title && html("h3", { class: this.view.isDifference ? "" : "run-name" }, panel.title),
-      html("div", { class: "plots" }, strip, cells, guide),
+      panel.title &&
+        html("h3", { class: this.view.isDifference ? "" : "run-name", title: panel.fullTitle }, panel.title),
+      html("div", { class: "plots" }, strip, cells, gaps, guide),
       html("div", { class: "axis" }, index === 0 && html("b", {}, "step"), ticks),
     );
     zoomByDragging(element, (left, right) =>

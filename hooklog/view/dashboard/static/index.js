@@ -1,7 +1,7 @@
 // The entry point: fits the page into TensorBoard, and keeps it fresh.
 
-import { App } from "./app.js";
 import { html } from "./dom.js";
+import { start } from "./start.js";
 
 const REFRESH_MILLISECONDS = 5000;
 
@@ -11,32 +11,10 @@ export async function render() {
     stylesheet.onload = stylesheet.onerror = resolve;
     document.head.append(stylesheet);
   });
-  document.documentElement.lang = "en";
-
-  const host = window.frameElement?.ownerDocument.body;
-  const app = new App(applyTheme(host));
-  document.body.append(app.element);
-  if (host) {
-    new MutationObserver(() => {
-      app.theme = applyTheme(host);
-      app.draw();
-    }).observe(host, { attributeFilter: ["class"] });
-    // TensorBoard's reload button calls this on the element that shows a tab.
-    window.frameElement.reload = () => app.load();
-  }
-  document.addEventListener("keydown", (event) => {
-    if (event.key !== "/" || event.target === app.toolbar.filter) return;
-    event.preventDefault();
-    app.toolbar.filter.focus();
-  });
+  const app = start(window.frameElement?.ownerDocument.body);
+  // TensorBoard's reload button calls this on the element that shows a tab.
+  if (window.frameElement) window.frameElement.reload = () => app.load();
   keepFresh(app);
-}
-
-function applyTheme(host) {
-  const isDark = host?.classList.contains("dark-mode") ?? matchMedia("(prefers-color-scheme: dark)").matches;
-  const root = document.documentElement;
-  root.dataset.theme = isDark ? "dark" : "light";
-  return { name: root.dataset.theme, page: getComputedStyle(root).getPropertyValue("--page").trim() };
 }
 
 async function keepFresh(app) {

@@ -13,6 +13,7 @@ export function formatNumber(value) {
 }
 
 export function formatValue(value, metric) {
+  if (metric.kind === "index" && Number.isInteger(value)) return String(value);
   const isShare = metric.kind === "share" && Number.isFinite(value);
   return isShare ? `${formatNumber(100 * value)}%` : formatNumber(value);
 }

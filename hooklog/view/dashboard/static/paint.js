@@ -18,6 +18,20 @@ export function bands(count, length) {
   }));
 }
 
+/** The same for columns of any widths. Thin neighbours share a band, unless a gap lies between them. */
+export function bandsOf(columns) {
+  const all = [];
+  columns.forEach(({ from, to }, column) => {
+    const last = all.at(-1);
+    const joins = last && from - last.to < 1e-6 && last.to - last.from < LEAST_PIXELS;
+    if (joins) Object.assign(last, { end: column + 1, to });
+    else all.push({ first: column, end: column + 1, from, to });
+  });
+  const [before, last] = [all.at(-2), all.at(-1)];
+  if (before && last.to - last.from < LEAST_PIXELS) before.to = last.from = last.to - LEAST_PIXELS;
+  return all;
+}
+
 export const bandAt = (all, place) => all.find(({ to }) => place < to) ?? all.at(-1);
 export const bandOf = (all, index) => all.find(({ end }) => index < end);
 

@@ -26,10 +26,10 @@ export function filterNames(names, filter, classOf) {
 }
 
 /**
- * A block is two or more neighbours under one dotted path; a folded one becomes a single row.
+ * A block is two or more neighbours under one dotted path, all of them `isRepeated`. A folded one is a single row.
  * Gives `rows` of {label, names, block?} and `blocks` of {path, level, first, end, folded}, outermost first.
  */
-export function foldRows(names, folded) {
+export function foldRows(names, folded, isRepeated) {
   const paths = names.map((name) => name.split(":")[0].split("."));
   const rows = [];
   const blocks = [];
@@ -48,8 +48,9 @@ export function foldRows(names, folded) {
     const members = paths.slice(from, to);
     const isShared = (at) => at < members[0].length && members.every((path) => path[at] === members[0][at]);
     while (isShared(depth)) depth++;
-    // Folding the whole model into one row would show nothing.
-    if (to - from === names.length) return addRange(from, to, depth, level);
+    // One row would say nothing of the whole model, or of layers that have no kin to be held against.
+    if (to - from === names.length || !names.slice(from, to).every(isRepeated))
+      return addRange(from, to, depth, level);
     const path = members[0].slice(0, depth).join(".");
     const block = { path, level, first: rows.length, folded: folded.has(path) };
     blocks.push(block);

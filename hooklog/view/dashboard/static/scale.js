@@ -3,17 +3,20 @@
 import { NONFINITE } from "./api.js";
 import { clamp, extent, formatNumber, formatValue, linearTicks, logTicks, median } from "./numbers.js";
 
-export const defaultScale = (metric) => (metric.kind === "share" ? "linear" : "log");
+export const defaultScale = (metric) => (["share", "index"].includes(metric.kind) ? "linear" : "log");
 
-/** What each cell shows: NaN where there is nothing to colour, or the row is filtered out. */
-export function shownValues(grid, names, metric, relative) {
+/**
+ * What each cell shows: NaN where there is nothing to colour, or the row is filtered out.
+ * A `relative` value is held against the row's start in the `whole` run, of which `grid` may be a part.
+ */
+export function shownValues(grid, names, metric, relative, whole = grid) {
   const width = grid.steps.length;
   const shown = new Float64Array(grid.values.length).fill(NaN);
   const isRatio = metric.kind === "magnitude";
   for (const name of names) {
     if (!grid.rowOf.has(name)) continue;
     const first = grid.rowOf.get(name) * width;
-    let start = null;
+    let start = relative && whole.steps[0] < grid.steps[0] ? startOf(whole, name, isRatio) : null;
     for (let cell = first; cell < first + width; cell++) {
       const value = grid.values[cell];
       if (!grid.states[cell] || grid.states[cell] & NONFINITE) continue;
@@ -28,16 +31,25 @@ export function shownValues(grid, names, metric, relative) {
   return shown;
 }
 
+function startOf({ rowOf, steps, values, states }, name, isRatio) {
+  const first = rowOf.get(name) * steps.length;
+  const isUsable = (cell) => states[cell] && !(states[cell] & NONFINITE) && !(isRatio && values[cell] === 0);
+  const column = steps.findIndex((_, column) => isUsable(first + column));
+  return column < 0 ? null : values[first + column];
+}
+
 const CLIPPED_SHARE = 0.02;
 
 /**
  * One scale for all `tables`. Its `position` runs from 0 to 1, and is below 0 for a zero on a log scale.
  * `reach` is the same without the clipping. The user may set `low` and `high`, or ask to `clip` outliers.
+ * Those are outliers of the `unzoomed` tables, since in a close zoom one would be too large a share to count as such.
  */
-export function makeScale(tables, metric, isLog, relative, { clip, low, high, leastFactor }) {
+export function makeScale(tables, metric, isLog, relative, { clip, low, high, leastFactor, unzoomed }) {
   const sample = sampleOf(tables);
   const isPositive = isLog && (metric.kind === "magnitude" || (metric.kind === "share" && !relative));
-  const sorted = Float64Array.from(clip ? sample.filter((value) => !isPositive || value > 0) : []).sort();
+  const clipped = clip ? sampleOf(unzoomed).filter((value) => !isPositive || value > 0) : [];
+  const sorted = Float64Array.from(clipped).sort();
   const cut = Math.min(Math.ceil(CLIPPED_SHARE * sorted.length), (sorted.length - 1) >> 1);
   const usable = (limit) => (limit !== null && (!isPositive || limit > 0) ? limit : undefined);
   [low, high] = [usable(low), usable(high)];

@@ -12,8 +12,8 @@ const PADDING = 4;
 
 export class Strip {
   /** `onPick` gets a step and a panel. `onHover` gets the event and lines of text, or nothing. */
-  constructor({ onPick, onHover, onError }) {
-    Object.assign(this, { onPick, onHover, onError, turn: 0 });
+  constructor({ onPick, onHover, onRescale, onError }) {
+    Object.assign(this, { onPick, onHover, onRescale, onError, turn: 0 });
   }
 
   /** `surfaces` are the heatmap's panels, each with an empty `strip` element. */
@@ -33,6 +33,7 @@ export class Strip {
       return void (turn === this.turn && this.onError(error));
     }
     if (turn !== this.turn) return;
+    if (scale.fitTo(curves.flatMap(({ steps }) => steps))) this.onRescale();
     const y = heightScale(
       curves.flatMap(({ values }) => values),
       height,

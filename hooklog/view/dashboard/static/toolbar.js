@@ -1,6 +1,8 @@
 // The controls. They are built once, so that a refresh never takes the focus or half-typed text.
 
+import { IS_FILE } from "./api.js";
 import { html, metricOptions, setOptions } from "./dom.js";
+import { shortNames } from "./lists.js";
 import { innermostOpen } from "./rows.js";
 
 const isFolded = (block) => block.folded;
@@ -29,7 +31,11 @@ export class Toolbar {
     this.blocks = [];
     const fold = () => onFold(innermostOpen(this.blocks), true);
     const unfold = () => onFold(this.blocks.filter(isFolded), false);
-    this.fold = html("button", { title: "Fold the innermost blocks", onclick: fold }, "Fold");
+    this.fold = html(
+      "button",
+      { title: "Fold the innermost blocks. Only repeated blocks of one structure fold", onclick: fold },
+      "Fold",
+    );
     this.unfold = html("button", { title: "Unfold one level", onclick: unfold }, "Unfold");
     this.element = html(
       "header",
@@ -49,12 +55,15 @@ export class Toolbar {
       toggle("tall", "Tall rows", "Give every row a label, and scroll"),
       toggle("live", "Live", "Follow training as it goes on", ({ target }) => onLive(target.checked)),
     );
+    for (const control of IS_FILE ? [this.run, this.other, this.boxes.live] : [])
+      control.parentElement.hidden = true;
   }
 
   showRuns(names, { run, other }) {
     const gone = [...new Set([run, other])].filter((name) => name && !names.includes(name));
+    const labels = shortNames(names);
     const options = [
-      ...names.map((name) => [name, name]),
+      ...names.map((name, at) => [name, labels[at], name]),
       ...gone.map((name) => [name, `${name} (not here)`]),
     ];
     setOptions(this.run, options, run);
@@ -63,6 +72,7 @@ export class Toolbar {
       [["", "none"], ...options.filter(([name]) => name !== run)],
       other === run ? "" : other,
     );
+    [this.run.title, this.other.title] = [run, other];
     this.boxes.difference.parentElement.hidden = !other || other === run;
   }
 

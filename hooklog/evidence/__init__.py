@@ -1,0 +1,1 @@
+"""Gather what the rules need to know besides the figures. It is left out with `diagnose=False`."""
