@@ -18,6 +18,7 @@ from typing import Protocol
 from torch import nn
 
 from hooklog.core import patches
+from hooklog.core.guard import running_guards
 from hooklog.core.steps.stepper import Stepper
 from hooklog.problems import Problems
 
@@ -96,8 +97,12 @@ def _after_collection(session: Living) -> None:
 
 
 def close_collected() -> None:
-    """The collector may have interrupted a change to the tables that all watchers share. Closing then has to wait."""
-    for session in () if patches.is_held() else collected.copy():
+    """Closing has to wait where the collector has interrupted hooklog's own work.
+
+    That work may be half way through a change to the tables that all watchers share. Or it may hold a sample's lock,
+    which another thread awaits with the shared lock in hand.
+    """
+    for session in () if patches.is_held() or running_guards() else collected.copy():
         if collected.pop(session, True) is None:
             # Another model's training step may be under way, and must not wait for the disk.
             session.close(unattended=True, waits=False)

@@ -59,8 +59,12 @@ class Guard:
         return is_interrupted
 
     def _depth(self) -> int:
-        frames = internals.frames_from(sys._getframe())
-        return sum(frame.f_code is _RUN and frame.f_locals.get("self") is self for frame in frames)
+        return running_guards().count(self)
 
 
 _RUN = inspect.unwrap(Guard.run).__code__
+
+
+def running_guards() -> list[Guard | None]:
+    """The guard of each `run` that this thread is inside."""
+    return [frame.f_locals.get("self") for frame in internals.frames_from(sys._getframe()) if frame.f_code is _RUN]

@@ -14,6 +14,7 @@ from torch.nn import _reduction
 
 import hooklog
 from hooklog import lifetime
+from hooklog.core import patches
 
 TRIALS = 2 * lifetime.MAX_IDLE_WATCHERS + 5
 
@@ -151,6 +152,34 @@ def test_the_collector_may_close_another_watcher_at_any_line(tmp_path):
     stock = patched()
     for number, line in enumerate(run(tmp_path / "whole", None)):
         run(tmp_path / str(number), line)
+
+
+def test_the_collector_waits_for_no_other_thread_while_it_interrupts_a_sample():
+    """The other thread may want the sample's lock before it gives up the one that all watchers share."""
+
+    def hold_the_shared_lock():
+        with patches.lock:
+            is_held.set()
+            return has_gone_on.wait(10)
+
+    def drop_a_model(output):
+        waits.append(pool.submit(hold_the_shared_lock))
+        is_held.wait()
+        dropped.clear()
+        has_gone_on.set()
+        return output.sum()
+
+    is_held, has_gone_on, waits = threading.Event(), threading.Event(), []
+    dropped, model = [mlp()], nn.Linear(6, 1)
+    hooklog.watch(dropped[0], "dropped", every=1)
+    train(dropped[0], 1)
+    with ThreadPoolExecutor(1) as pool, hooklog.watch(model, "kept", strict=True) as watcher:
+        watcher.add_metric("total", drop_a_model)
+        train(model, 1)
+        assert [watched for _, watched in lifetime.watched()] == [model]
+    assert [wait.result() for wait in waits] == [True]
+    lifetime.close_all()
+    assert Logged("dropped").steps() == [0]
 
 
 def test_log_dir_says_where_to_write_as_it_does_for_the_callbacks(tmp_path):
