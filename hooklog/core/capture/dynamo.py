@@ -70,7 +70,7 @@ def is_compiled_in_place(module: nn.Module) -> bool:
     return vars(module).get("_compiled_call_impl") is not None
 
 
-def note_new_attribute(module: nn.Module) -> None:
+def note_changed_attributes(module: nn.Module) -> None:
     """On Python 3.13.0, Dynamo skips its guards on a module's attributes until one of the module's tables changes."""
     for table in (module._modules, module._parameters) if sys.version_info[:3] == (3, 13, 0) else ():
         if type(table) is dict:

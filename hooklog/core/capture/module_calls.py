@@ -193,6 +193,8 @@ def _unmark(module: nn.Module) -> None:
     mark = state.pop(_MARK, None)
     if mark is not None and mark.forward is not None and state.get("forward") is mark.forward:
         del state["forward"]
+    if mark is not None:
+        dynamo.note_changed_attributes(module)
 
 
 class _Marks:
@@ -248,7 +250,7 @@ class _Marks:
         if state.get(_MARK) is None:
             self.modules.append(module)
             state[_MARK] = _Mark(None if "forward" in state else state.setdefault("forward", module.forward))
-            dynamo.note_new_attribute(module)
+            dynamo.note_changed_attributes(module)
         return state[_MARK]  # type: ignore[no-any-return]
 
     def _take_off(self) -> None:
