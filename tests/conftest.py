@@ -46,6 +46,8 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("HOOKLOG_DISABLE", raising=False)
     monkeypatch.delenv("HOOKLOG_KERNELS", raising=False)
+    # transformers 4 leaves a Trainer's precision here, and every later Trainer takes it up.
+    monkeypatch.delenv("ACCELERATE_MIXED_PRECISION", raising=False)
     torch.manual_seed(0)
     torch.set_num_threads(1)
     yield
